@@ -1,0 +1,1 @@
+"""Continuous batching as integer bookkeeping. Nothing here imports torch."""

@@ -1,0 +1,19 @@
+"""The built-in engine's launch options. `None` lets the engine choose."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class EngineOptions:
+    context_length: int | None = None
+    max_num_seqs: int = 32
+    max_num_batched_tokens: int | None = None
+    max_queued_requests: int = 256
+    kv_cache_tokens: int | None = None
+    enable_prefix_caching: bool = True
+    device: str | None = None
+    torch_dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    runner: Literal["auto", "packed", "padded"] = "auto"
+    tuned_kernels: bool = True
+    num_threads: int | None = None

@@ -1,0 +1,1 @@
+"""Language models: text in and out, above backends that see only token ids."""

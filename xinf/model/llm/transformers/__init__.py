@@ -1,0 +1,1 @@
+"""The built-in backend: stock transformers models under our own engine."""
