@@ -1,0 +1,17 @@
+import pytest
+
+from tests.servers import SMOL, Server
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """One server for the whole run. A test terminates whatever it launches on it."""
+    with Server(tmp_path_factory.mktemp("home")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def smol(server):
+    """The same server, with SmolLM2 ready under the uid "smol"."""
+    server.launch(SMOL, model_uid="smol", context_length=2048)
+    return server

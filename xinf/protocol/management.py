@@ -1,0 +1,125 @@
+"""Launching models and describing them. The field names are Xinference's."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from xinf.protocol.body import Body
+
+Stage = Literal["pending", "downloading", "loading", "ready", "failed"]
+Name = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00-\x1f]*$")]
+
+_UID = re.compile(r"\w[\w.:@+-]*(/\w[\w.:@+-]*)*", re.ASCII)
+_ROUTE_WORDS = frozenset({"cancel", "progress", "requests", "stats"})
+
+
+class LaunchRequest(Body):
+    """The body of `POST /v1/models`. Fields that are not listed here are engine options."""
+
+    model_config = ConfigDict(extra="allow", strict=False)
+
+    model_name: Name  # a catalog name, a hub id or a folder on the server
+    model_uid: Annotated[str, Field(max_length=200)] | None = None
+    model_type: Literal["LLM"] = "LLM"
+    model_engine: Name | None = None
+    model_size_in_billions: Any = None  # 7, 0.5, "0.5" or "0_5"
+    model_format: Name | None = None
+    quantization: Name | None = None
+    model_path: Name | None = None  # a folder to use in place of a download
+    context_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "replica": (1,),
+        "n_worker": (1,),
+        "n_gpu": ("auto",),
+        "gpu_idx": ([],),
+        "worker_ip": (),
+        "request_limits": (),
+        "peft_model_config": ({},),
+        "enable_thinking": (),
+        "envs": ({},),
+        "replica_config": ([],),
+        "enable_virtual_env": (False,),
+        "virtual_env_packages": ([],),
+        "virtual_env_find_links": ([],),
+        "trust_remote_code": (False,),
+    }
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    @field_validator("model_uid")
+    @classmethod
+    def _check_uid(cls, uid: str) -> str:
+        if not is_valid_uid(uid):
+            raise ValueError(
+                "a uid is words of letters, digits and _.:@+- joined by slashes, and no word "
+                f"after a slash may be one of {', '.join(sorted(_ROUTE_WORDS))}"
+            )
+        return uid
+
+    @field_validator("model_size_in_billions")
+    @classmethod
+    def _check_size(cls, size: Any) -> Any:
+        if not re.fullmatch(r"\d{1,6}([._]\d{1,6})?", str(size), re.ASCII):
+            raise ValueError('a size looks like 7, 0.5 or "0_5"')
+        return size
+
+
+def is_valid_uid(uid: str) -> bool:
+    """Whether `uid` can stand in a URL path with no doubt about where it ends."""
+    return bool(_UID.fullmatch(uid)) and _ROUTE_WORDS.isdisjoint(uid.split("/")[1:])
+
+
+class Reply(BaseModel):
+    """A JSON object from the server. Unknown fields are dropped, so old clients keep working."""
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+
+class Launched(Reply):
+    model_uid: str
+
+
+class LaunchProgress(Reply):
+    """`GET /v1/models/{uid}/progress`. A failure stays readable until its uid is used again."""
+
+    stage: Stage = "pending"
+    progress: float = 0.0  # of the whole launch, from 0 to 1
+    bytes_done: int = 0
+    bytes_total: int = 0  # 0 when there is nothing to download
+    error: str | None = None  # the cause, when the stage is "failed"
+
+
+class ModelDescription(Reply):
+    """An entry of `GET /v1/models`: OpenAI's fields, then Xinference's, then ours."""
+
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "xinf"
+
+    model_type: str = "LLM"
+    model_name: str
+    model_family: str | None = None
+    model_ability: list[str]
+    model_lang: list[str] = []
+    model_engine: str
+    model_format: str
+    model_size_in_billions: int | str | None = None
+    quantization: str
+    context_length: int
+    replica: int = 1
+    address: str
+    accelerators: list[str] = []
+
+    device: str
+    engine_summary: str  # which runner and kernels are in use
+
+
+class ModelList(Reply):
+    object: Literal["list"] = "list"
+    data: list[ModelDescription]
