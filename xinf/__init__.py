@@ -1,0 +1,42 @@
+"""Serve many models behind one OpenAI-compatible API.
+
+The client loads on first use, so that the command line and the model processes do not pay for it.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from xinf.errors import (
+    ConflictError,
+    InvalidRequestError,
+    LaunchError,
+    NotFoundError,
+    OverloadedError,
+    RequestTooLargeError,
+    UnavailableError,
+    XinfError,
+)
+
+if TYPE_CHECKING:
+    from xinf.client import RESTfulClient
+
+__all__ = [
+    "ConflictError",
+    "InvalidRequestError",
+    "LaunchError",
+    "NotFoundError",
+    "OverloadedError",
+    "RESTfulClient",
+    "RequestTooLargeError",
+    "UnavailableError",
+    "XinfError",
+]
+
+# Hidden from type checkers, which would otherwise accept any attribute of this module.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'xinf' has no attribute {name!r}")
+        from xinf import client
+
+        return getattr(client, name)

@@ -1,18 +1,40 @@
 """The `xinf` command. Commands import what they need when they run, so `--help` stays quick."""
 
+import sys
+
 import click
 
+from xinf.cli import terminal
+from xinf.cli.models import launch, list_models, terminate
 from xinf.cli.serve import serve
+from xinf.cli.talk import chat, generate, run
 from xinf.errors import XinfError
 
+INTERRUPTED = 130  # what a shell reports for a command that Ctrl-C ended
 
-@click.group(commands=[serve])
+
+@click.group(
+    commands=[serve, launch, list_models, terminate, chat, generate, run],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="xinf", message="%(prog)s %(version)s")
 def xinf() -> None:
     """Serve many models behind one OpenAI-compatible API."""
 
 
 def main() -> None:
+    """Run a command, and turn each kind of mistake into one line and an exit status."""
     try:
-        xinf()
+        xinf.main(prog_name="xinf", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "xinf"
+        terminal.error(f"{error.format_message()} See `{command} --help`.")
+        sys.exit(error.exit_code)
     except XinfError as error:
-        raise SystemExit(f"Error: {error}") from None
+        terminal.error(error.message)
+        sys.exit(1)
+    except click.Abort:
+        sys.exit(INTERRUPTED)

@@ -2,10 +2,13 @@
 
 import click
 
+from xinf.cli.options import PORT
+from xinf.settings import DEFAULT_HOST, DEFAULT_PORT
 
-@click.command()
-@click.option("--host", "-H", default="127.0.0.1", show_default=True, help="Address to listen on.")
-@click.option("--port", "-p", default=9997, show_default=True, type=click.IntRange(1, 65535))
+
+@click.command(context_settings={"show_default": True})
+@click.option("--host", "-H", default=DEFAULT_HOST, help="The address to listen on.")
+@click.option("--port", "-p", default=DEFAULT_PORT, type=PORT, help="The port to listen on.")
 def serve(host: str, port: int) -> None:
     """Start a server on this machine."""
     from xinf.api import server

@@ -1,0 +1,1 @@
+"""xinf beside its peers, on this machine, in one run."""

@@ -1,0 +1,44 @@
+"""The results as a Markdown table, under a line that says what they were measured on."""
+
+import platform
+import re
+from pathlib import Path
+
+from benchmarks.measurements import Metric
+from benchmarks.processes import available_cores
+from benchmarks.servers import CONTEXT_LENGTH, Setup
+
+
+def report(results: dict[str, dict[Metric, float]], setup: Setup, repeats: int) -> str:
+    ours = results.get("xinf", {})
+    peers = [name for name in results if name != "xinf"] if ours else []
+    rows = [["", *results, *(f"xinf / {peer}" for peer in peers)]]
+    metrics = dict.fromkeys(metric for figures in results.values() for metric in figures)
+    for metric in sorted(metrics, key=lambda metric: not metric.has_ratio):
+        values = [
+            metric.format(figures[metric]) if metric in figures else ""
+            for figures in results.values()
+        ]
+        ratios = [
+            f"{ours[metric] / results[peer][metric]:.2f}x" if metric.has_ratio else ""
+            for peer in peers
+        ]
+        rows.append([metric.name, *values, *ratios])
+    model = " ".join([setup.model, *setup.launch_flags])
+    runs = "one run" if repeats == 1 else f"median of {repeats} runs"
+    machine = f"{available_cores()} cores of {_cpu_name()}"
+    return f"\n{model}, context {CONTEXT_LENGTH}, {machine}, {runs}\n\n{_markdown(rows)}"
+
+
+def _markdown(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    header, *body = rows
+    lines = [header, ["-" * width for width in widths], *body]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists() and (found := re.search(r"model name\s*: (.+)", cpuinfo.read_text())):
+        return found[1]
+    return platform.processor() or platform.machine()

@@ -1,0 +1,93 @@
+"""How to start each server. A new peer is one subclass and one entry in `SERVERS`."""
+
+import os
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.processes import ProcessTree, available_cores, serving
+from benchmarks.weights import checkpoint, f16_gguf
+from xinf.cli.private_server import free_port
+
+MODEL_UID = "bench"
+CONTEXT_LENGTH = 2048
+SLOTS = 16
+XINF = str(Path(sys.executable).with_name("xinf"))
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    launch_flags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Running:
+    url: str
+    processes: ProcessTree
+
+
+class Server(ABC):
+    """The constructor fetches whatever the server needs, so that none of that is timed."""
+
+    help_command: tuple[str, ...] = ()
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.checkpoint = checkpoint(setup.model)
+
+    @abstractmethod
+    def command(self, port: int) -> list[str]:
+        """The command that serves `/health` and OpenAI's chat route on this loopback port."""
+
+    def load(self, url: str, env: dict[str, str]) -> None:  # noqa: B027
+        """Load the model as `MODEL_UID`, where the command does not do so itself."""
+
+    @contextmanager
+    def start(self, home: Path) -> Iterator[Running]:
+        port = free_port()
+        url = f"http://127.0.0.1:{port}"
+        env = os.environ | {"XINF_HOME": str(home)}
+        with serving(self.command(port), env, url) as processes:
+            self.load(url, env)
+            yield Running(url, processes)
+
+
+class Xinf(Server):
+    help_command = (XINF, "--help")
+
+    def command(self, port: int) -> list[str]:
+        return [XINF, "serve", "--port", str(port)]
+
+    def load(self, url: str, env: dict[str, str]) -> None:
+        flags = ["--endpoint", url, "--model-uid", MODEL_UID]
+        flags += ["--context-length", str(CONTEXT_LENGTH), *self.setup.launch_flags]
+        command = [XINF, "launch", self.setup.model, *flags]
+        launch = subprocess.run(command, env=env, capture_output=True, text=True)
+        if launch.returncode:
+            raise RuntimeError(f"xinf launch failed:\n{launch.stderr}")
+
+
+class LlamaCpp(Server):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.gguf = f16_gguf(self.checkpoint)
+
+    def command(self, port: int) -> list[str]:
+        return [
+            sys.executable,
+            str(Path(__file__).with_name("llama_cpp_server.py")),
+            f"--model={self.gguf}",
+            f"--alias={MODEL_UID}",
+            f"--port={port}",
+            f"--slots={SLOTS}",
+            f"--context-length={CONTEXT_LENGTH}",
+            f"--threads={available_cores()}",
+        ]
+
+
+SERVERS: dict[str, type[Server]] = {"xinf": Xinf, "llama.cpp": LlamaCpp}

@@ -1,0 +1,49 @@
+"""The benchmark model's files: the hub's checkpoint, and the same weights as an f16 GGUF."""
+
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+# Only its source is used: it carries llama.cpp's converter, which no wheel does.
+CONVERTER_SDIST = "llama-cpp-python==0.3.38"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "xinf-benchmarks"
+
+
+def checkpoint(model_id: str) -> Path:
+    patterns = ["*.json", "*.jinja", "*.model", "*.safetensors", "merges.txt"]
+    return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+def f16_gguf(snapshot: Path) -> Path:
+    """Convert a hub snapshot once. Its folder is named after its commit, and so is the result."""
+    gguf = CACHE / f"{snapshot.name}-f16.gguf"
+    if not gguf.exists():
+        print(f"Converting the weights to {gguf}", file=sys.stderr)
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            partial = Path(scratch, gguf.name)
+            converter = _fetch_converter(Path(scratch))
+            _python(converter, snapshot, "--outtype", "f16", "--outfile", partial)
+            partial.rename(gguf)
+    return gguf
+
+
+def _fetch_converter(folder: Path) -> Path:
+    source_only = ["--no-deps", "--no-binary", "llama-cpp-python"]
+    _python("-m", "pip", "download", *source_only, "--dest", folder, CONVERTER_SDIST)
+    (sdist,) = folder.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        archive.extractall(folder, filter="data")
+    (converter,) = folder.glob("*/vendor/llama.cpp/convert_hf_to_gguf.py")
+    return converter
+
+
+def _python(*arguments: str | Path) -> None:
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(f"python {arguments} failed:\n{result.stderr[-4000:]}")

@@ -1,0 +1,110 @@
+"""`xinf chat`, `xinf generate` and `xinf run`."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from xinf.cli import options
+from xinf.cli.conversation import Chat, Completion, converse
+from xinf.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from xinf.client import RESTfulClient
+
+
+@click.command()
+@click.argument("arguments", nargs=-1, metavar="UID [PROMPT]")
+@options.model_uid
+@options.system
+@options.sampling
+@options.client
+def chat(
+    client: "RESTfulClient",
+    arguments: tuple[str, ...],
+    model_uid: str | None,
+    system: str | None,
+    **sampling: Any,
+) -> None:
+    """Chat with a running model.
+
+    Without PROMPT it reads one from a pipe, or starts a conversation on a terminal.
+    """
+    model_uid, words = options.subject(model_uid, arguments, "UID")
+    prompt = _prompt(words)
+    converse(Chat(client.get_model(model_uid), sampling, system), prompt)
+
+
+@click.command()
+@click.argument("arguments", nargs=-1, metavar="UID [PROMPT]")
+@options.model_uid
+@options.sampling
+@options.client
+def generate(
+    client: "RESTfulClient", arguments: tuple[str, ...], model_uid: str | None, **sampling: Any
+) -> None:
+    """Continue a text with a running model.
+
+    Without PROMPT it reads one from a pipe, or asks for one after another on a terminal.
+    """
+    model_uid, words = options.subject(model_uid, arguments, "UID")
+    prompt = _prompt(words)
+    converse(Completion(client.get_model(model_uid), sampling), prompt)
+
+
+@click.command(context_settings=options.OPEN_ENDED)
+@click.argument("arguments", nargs=-1, metavar="MODEL [PROMPT] [--ENGINE-OPTION VALUE]...")
+@options.system
+@options.sampling
+@click.option(
+    "--keep-serving",
+    "port",
+    type=options.PORT,
+    metavar="PORT",
+    help="Serve the model on this port, and after the reply go on until Ctrl-C.",
+)
+@options.launch_fields
+def run(
+    arguments: tuple[str, ...],
+    system: str | None,
+    max_tokens: int | None,
+    temperature: float | None,
+    seed: int | None,
+    port: int | None,
+    **fields: Any,
+) -> None:
+    """Talk to a model, with no server running.
+
+    It starts a private server, launches MODEL, and ends both when it is done. A chat model
+    answers PROMPT and a base model continues it. Without PROMPT it reads one from a pipe, or
+    starts a conversation on a terminal.
+    """
+    from xinf.cli import launching
+    from xinf.cli.private_server import PrivateServer
+
+    words, engine_options = options.split_engine_options(arguments)
+    fields["model_name"], words = options.subject(fields["model_name"], words, "MODEL")
+    prompt = _prompt(words)
+    sampling = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    with PrivateServer(port) as server:
+        uid = launching.launch(server.client, fields | engine_options)
+        model = server.client.get_model(uid)
+        as_chat = hasattr(model, "chat") or system is not None
+        converse(Chat(model, sampling, system) if as_chat else Completion(model, sampling), prompt)
+        if port is not None:
+            url = server.client.base_url
+            server.serve_until_interrupted(f'\nServing "{uid}" at {url}/v1. Ctrl-C stops it.')
+
+
+def _prompt(words: Sequence[str]) -> str | None:
+    """The argument, or else all that is piped in. `None` when there is a person to ask."""
+    if options.at_most(1, words):
+        prompt = words[0]
+    elif sys.stdin and sys.stdin.isatty():
+        return None
+    else:
+        prompt = sys.stdin.buffer.read().decode(errors="replace").rstrip("\n") if sys.stdin else ""
+    if not prompt:
+        raise InvalidRequestError("The prompt is empty. Give it as an argument, or pipe it in.")
+    return prompt
