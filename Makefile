@@ -1,7 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-PROMPT ?= In two sentences, why is the sky blue?
-PORT ?= 9997
+PROMPT = In two sentences, why is the sky blue?
+PORT = 9997
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
