@@ -86,7 +86,7 @@ def error_from_response(status: int, body: object) -> XinfError:
 
     `body` is the parsed JSON, or the text of a reply that is not JSON, such as a proxy's.
     """
-    fields = body if isinstance(body, dict) else {"detail": body}
+    fields: dict[str, Any] = body if isinstance(body, dict) else {"detail": body}
     error = fields["error"] if isinstance(fields.get("error"), dict) else {}
     message = error.get("message") or fields.get("error") or fields.get("detail")
     kinds = [kind for kind in _SENT_BY_SERVER if kind.type == error.get("type")]

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import ErrorDetails
+from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic_core import PydanticCustomError
 
 from xinf.errors import InvalidRequestError
+
+MAX_FIELDS = 128
 
 
 class Body(BaseModel):
@@ -20,44 +22,36 @@ class Body(BaseModel):
     # Fields of other servers that xinf cannot honour, each with the values that ask for nothing.
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
 
-    @classmethod
-    def parse(cls, data: object) -> Self:
-        """Validate parsed JSON. Raises an `InvalidRequestError` that names the first bad field."""
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            raise explain(error.errors()[0], known=list(cls.model_fields)) from None
-
     @model_validator(mode="before")
     @classmethod
-    def _drop_unset(cls, data: Any) -> Any:
+    def _screen_fields(cls, data: Any) -> Any:
         if not isinstance(data, dict):
-            return data
+            raise ValueError("input should be a JSON object")
+        if len(data) > MAX_FIELDS:
+            raise ValueError(f"an object may have {MAX_FIELDS} fields, and this has {len(data)}")
         given = {name: value for name, value in data.items() if value is not None}
-        for name, neutral in cls.unsupported.items():
-            if name in given and given.pop(name) not in neutral:
-                raise InvalidRequestError(
-                    f"{name}: this value is not supported. Leave the field out.",
-                    param=name,
-                    code="unsupported_parameter",
-                )
+        for name in list(given):
+            if name in cls.unsupported:
+                if given.pop(name) not in cls.unsupported[name]:
+                    advice = "this value is not supported; leave the field out"
+                    raise PydanticCustomError("unsupported_parameter", advice, {"field": name})
+            elif name not in cls.model_fields and cls.model_config["extra"] == "forbid":
+                near = get_close_matches(name[:80], cls.model_fields, n=1)
+                advice = f"unknown field; {f'the nearest is {near[0]}' if near else 'leave it out'}"
+                raise PydanticCustomError("unknown_parameter", advice, {"field": name})
         return given
 
 
-def explain(error: ErrorDetails, known: list[str]) -> InvalidRequestError:
+def explain(finding: Mapping[str, Any]) -> InvalidRequestError:
     """Turn one of pydantic's findings into a sentence that starts with the field's path."""
-    path = error["loc"]
+    path, code = list(finding["loc"]), None
+    if finding["type"] in ("unknown_parameter", "unsupported_parameter"):
+        path.append(finding["ctx"]["field"])
+        code = finding["type"]
     param = "".join(f"[{p}]" if isinstance(p, int) else f".{p:.80}" for p in path).lstrip(".")
-    if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-        near = get_close_matches(param, known, n=1) if len(path) == 1 else []
-        advice = f"Did you mean {near[0]}?" if near else "Leave it out."
-        message = f"{param}: unknown field. {advice}"
-        return InvalidRequestError(message, param=param, code="unknown_parameter")
 
-    problem = error["msg"].removeprefix("Value error, ")
-    if error["type"] == "model_type":
-        problem = "Input should be a JSON object"
-    if isinstance(error["input"], str | int | float):
-        problem += f", got {error['input']!r:.80}"
+    problem = finding["msg"].removeprefix("Value error, ")
+    if isinstance(finding["input"], str | int | float):
+        problem += f", got {finding['input']!r:.80}"
     message = f"{param or 'body'}: {problem[0].lower()}{problem[1:]}."
-    return InvalidRequestError(message, param=param or None)
+    return InvalidRequestError(message, param=param or None, code=code)

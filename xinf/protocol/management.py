@@ -123,3 +123,7 @@ class ModelDescription(Reply):
 class ModelList(Reply):
     object: Literal["list"] = "list"
     data: list[ModelDescription]
+
+
+class AbortResult(Reply):
+    msg: Literal["DONE", "NOT_FOUND"]

@@ -1,0 +1,63 @@
+"""The registry of backends. A new backend is one file with `@register_backend` in it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, ClassVar, TypeVar
+
+from xinf.errors import InvalidRequestError
+from xinf.model.discovery import discover
+from xinf.model.spec import ModelSpec
+
+
+class Backend(ABC):
+    """A way to run models, with one launch's options.
+
+    It is built in the API process and pickled to the model's, so its module imports no engine.
+    """
+
+    name: ClassVar[str]  # as `model_engine` spells it
+    priority: ClassVar[int] = 0  # the highest that matches runs a launch that names none
+
+    @abstractmethod
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        """Keep the launch's engine options, or raise an `InvalidRequestError` that names one."""
+
+    @classmethod
+    @abstractmethod
+    def why_not(cls, spec: ModelSpec) -> str | None:
+        """Why this backend cannot run the model here, or `None` if it can."""
+
+
+_BackendType = TypeVar("_BackendType", bound=type[Backend])
+_registered: dict[str, type[Backend]] = {}
+
+
+def register_backend(backend: _BackendType) -> _BackendType:
+    if _registered.setdefault(backend.name.lower(), backend) is not backend:
+        raise ValueError(f"Two backends are named {backend.name}.")
+    return backend
+
+
+@cache
+def all_backends() -> tuple[type[Backend], ...]:
+    """Best first."""
+    discover("register_backend", entry_point_group="xinf.backends")
+    return tuple(sorted(_registered.values(), key=lambda backend: -backend.priority))
+
+
+def choose_backend(spec: ModelSpec, name: str | None) -> type[Backend]:
+    candidates = [b for b in all_backends() if name is None or b.name.lower() == name.lower()]
+    if not candidates:
+        names = ", ".join(backend.name for backend in all_backends())
+        raise InvalidRequestError(
+            f"There is no engine named {name!r}. Choose from {names}.", param="model_engine"
+        )
+    refusals = []
+    for backend in candidates:
+        if (reason := backend.why_not(spec)) is None:
+            return backend
+        refusals.append(f"{backend.name}: {reason}.")
+    raise InvalidRequestError(
+        f"No engine can run {spec.name}. {' '.join(refusals)}", param="model_engine"
+    )

@@ -1,0 +1,34 @@
+"""What a backend must offer to run language models: token ids in, token ids out."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from xinf.engine.engine import EngineInfo, EngineStats
+from xinf.engine.request import Output, Request
+from xinf.model.backends import Backend
+
+
+class TokenEngine(Protocol):
+    """A loaded model. Its methods are called on the event loop, so none of them may block."""
+
+    @property
+    def info(self) -> EngineInfo: ...
+
+    def start(self, emit: Callable[[list[Output]], None]) -> None:
+        """Begin serving. `emit` may be called from any thread."""
+
+    def submit(self, request: Request) -> None:
+        """Queue the request, or raise `InvalidRequestError` or `OverloadedError`."""
+
+    def abort(self, request_id: str) -> None:
+        """End the request, if it is live, with a last output whose reason is "abort"."""
+
+    def stats(self) -> EngineStats: ...
+
+
+class LLMBackend(Backend):
+    @abstractmethod
+    def load(self, folder: Path, cache_dir: Path) -> TokenEngine:
+        """Load and warm up, in the model's process and off its event loop."""

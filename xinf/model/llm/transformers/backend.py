@@ -1,0 +1,71 @@
+"""Registers the built-in engine. Nothing heavy is imported until a model is loaded."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from xinf.engine.options import EngineOptions
+from xinf.errors import InvalidRequestError
+from xinf.model.backends import register_backend
+from xinf.model.llm.backend import LLMBackend, TokenEngine
+from xinf.model.spec import ModelSpec
+from xinf.protocol.body import explain
+
+_ALIASES = {"max_model_len": "context_length", "dtype": "torch_dtype"}  # vLLM's names
+_DEVICE = re.compile(r"cpu|mps|cuda(:\d{1,3})?")
+
+
+@register_backend
+class TransformersBackend(LLMBackend):
+    name = "Transformers"
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = _parse_options(options)
+
+    @classmethod
+    def why_not(cls, spec: ModelSpec) -> str | None:
+        if spec.format != "pytorch":
+            return f"it reads the pytorch format, not {spec.format}"
+        if spec.quantization != "none":
+            return f"it does not quantize to {spec.quantization}"
+        return None
+
+    def load(self, folder: Path, cache_dir: Path) -> TokenEngine:
+        from xinf.model.llm.transformers.loader import load_engine
+
+        return load_engine(folder, self.options, cache_dir)
+
+
+def _parse_options(given: Mapping[str, Any]) -> EngineOptions:
+    known = [field.name for field in fields(EngineOptions)]
+    named: dict[str, Any] = {}
+    for spelling, value in given.items():
+        name = _ALIASES.get(spelling, spelling)
+        if name not in known:
+            raise InvalidRequestError(
+                f"{spelling:.80}: unknown engine option. Choose from {', '.join(known)}.",
+                param=spelling[:80],
+                code="unknown_parameter",
+            )
+        if named.setdefault(name, value) != value:
+            raise InvalidRequestError(f"{name}: set twice, to different values.", param=name)
+    try:
+        options = TypeAdapter(EngineOptions).validate_python(named)
+    except ValidationError as error:
+        raise explain(error.errors()[0]) from None
+
+    for name, value in asdict(options).items():
+        if type(value) is int and not 0 < value < 2**31:
+            raise InvalidRequestError(
+                f"{name}: should be from 1 to {2**31 - 1}, got {value!r:.40}.", param=name
+            )
+    if options.device is not None and not _DEVICE.fullmatch(options.device):
+        raise InvalidRequestError(
+            f"device: should be cpu, mps, cuda or cuda:N, got {options.device!r:.40}.",
+            param="device",
+        )
+    return options

@@ -1,0 +1,26 @@
+"""One concrete model: where its files are, and what the catalog adds to them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, slots=True)
+class HubRepo:
+    id: str
+    revision: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSpec:
+    name: str
+    source: HubRepo | Path
+    format: str = "pytorch"
+    quantization: str = "none"
+
+    # The rest is known only for a model from the catalog.
+    family: str | None = None
+    size_in_billions: int | str | None = None
+    languages: tuple[str, ...] = ()
+    chat_template: str | None = None  # in place of the tokenizer's own
+    stop: tuple[str, ...] = ()  # strings that end a chat turn
+    stop_token_ids: frozenset[int] = frozenset()
