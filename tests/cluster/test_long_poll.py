@@ -1,0 +1,107 @@
+"""Both ends of the long poll, joined by a wire that can fail."""
+
+import asyncio
+
+import pytest
+
+from xinf.cluster.link import MAX_UNREAD_CHARS, ReplicaLink
+from xinf.cluster.outbox import Outbox
+from xinf.engine.request import SamplingParams
+from xinf.errors import UnavailableError, XinfError
+from xinf.model.llm.generation import Ending, GenerationRequest
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+class Wire:
+    """Stands where a replica would, and loses as many replies as it is told to."""
+
+    def __init__(self, replies_to_lose=0):
+        self.aborted = asyncio.Queue()
+        self.outbox = Outbox(self.aborted.put_nowait)
+        self.replies_to_lose = replies_to_lose
+
+    async def submit(self, caller, request):
+        self.outbox.open(request.id)
+
+    async def abort(self, request_id):
+        self.aborted.put_nowait(request_id)
+
+    async def poll(self, caller, cursor):
+        batch = await self.outbox.poll(cursor)
+        if self.replies_to_lose:
+            self.replies_to_lose -= 1
+            raise UnavailableError("The reply was lost.")
+        return batch
+
+
+async def start(link, request_id):
+    return await link.generate(GenerationRequest(request_id, "Hi", SamplingParams()))
+
+
+async def test_a_lost_reply_loses_no_text_and_repeats_none():
+    wire = Wire(replies_to_lose=1)
+    generation = await start(ReplicaLink(wire), "a")
+    wire.outbox.write("a", "one")
+    assert await anext(generation) == "one"
+    wire.outbox.write("a", " two")
+    wire.outbox.end("a", Ending("stop"))
+    assert [text async for text in generation] == [" two"]
+    assert generation.ending.reason == "stop"
+
+
+async def test_a_replica_that_stays_unreachable_fails_its_requests():
+    wire = Wire(replies_to_lose=2)
+    generation = await start(ReplicaLink(wire), "a")
+    wire.outbox.write("a", "one")
+    with pytest.raises(UnavailableError):
+        await anext(generation)
+
+
+async def test_a_client_that_never_reads_is_dropped_and_its_neighbour_is_not():
+    wire = Wire()
+    link = ReplicaLink(wire)
+    stalled, reading = await start(link, "stalled"), await start(link, "reading")
+    for _ in range(3):
+        wire.outbox.write("stalled", "x" * MAX_UNREAD_CHARS)
+        wire.outbox.write("reading", "y")
+        assert await anext(reading) == "y"
+    assert await wire.aborted.get() == "stalled"
+    await anext(stalled)
+    with pytest.raises(XinfError, match="behind"):
+        await anext(stalled)
+
+
+async def test_text_gathers_between_batches_but_first_text_and_endings_do_not_wait(monkeypatch):
+    monkeypatch.setattr("xinf.cluster.outbox.PACE_SECONDS", 3600)
+    monkeypatch.setattr("xinf.cluster.outbox.POLL_SECONDS", 3600)
+    outbox = Outbox(abort=None)
+    outbox.open("a")
+    outbox.write("a", "one")
+    assert (await outbox.poll(0)).texts == {"a": "one"}
+
+    polling = asyncio.create_task(outbox.poll(1))
+    outbox.write("a", " two")
+    await asyncio.sleep(0)
+    assert not polling.done()
+    outbox.open("b")
+    outbox.write("b", "first")
+    assert (await polling).texts == {"a": " two", "b": "first"}
+
+    outbox.end("a", Ending("stop"))
+    assert "a" in (await outbox.poll(2)).endings
+
+
+async def test_requests_end_when_their_caller_stops_polling():
+    aborted = asyncio.Queue()
+    outbox = Outbox(aborted.put_nowait, lease_seconds=0.01)
+    outbox.open("a")
+    outbox.write("a", "never collected")
+    assert await aborted.get() == "a"
+    batch = await outbox.poll(0)
+    assert (batch.texts, batch.endings["a"].reason) == ({}, "error")

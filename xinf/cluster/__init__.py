@@ -1,0 +1,1 @@
+"""The supervisor, the workers and the model processes, and how they talk."""
