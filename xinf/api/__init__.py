@@ -1,0 +1,1 @@
+"""The HTTP server. It translates dialects; everything else happens in the cluster."""
