@@ -76,10 +76,7 @@ def _with_absolute_folders(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _progress(client: RESTfulClient, uid: str) -> LaunchProgress:
-    try:
-        progress = LaunchProgress.model_validate(client.get_launch_model_progress(uid))
-    except NotFoundError:
-        raise LaunchError(f"The launch of {uid} was cancelled by another client.") from None
+    progress = LaunchProgress.model_validate(client.get_launch_model_progress(uid))
     if progress.stage == "failed":
         raise LaunchError(progress.error or f"{uid} failed to launch. See the server's log.")
     return progress
