@@ -19,7 +19,8 @@ from xinf.protocol.management import LaunchProgress
 POLL_S = 0.1
 SERVER_START_S = 15
 
-STAGES = {"pending": "Preparing", "downloading": "Downloading", "loading": "Loading"}
+# The download's line needs its width for the bar and the bytes.
+TITLES = {"pending": "Preparing {uid}", "downloading": "Downloading", "loading": "Loading {uid}"}
 
 
 def is_up(client: RESTfulClient) -> bool:
@@ -100,7 +101,7 @@ def _display(uid: str) -> Iterator[Callable[[LaunchProgress], None]]:
 
     def show(progress: LaunchProgress) -> None:
         nonlocal stage
-        title = terminal.printable(f"{STAGES[progress.stage]} {uid}")
+        title = terminal.printable(TITLES[progress.stage].format(uid=uid))
         if progress.stage != stage or not bar.tasks:
             stage = progress.stage
             for finished in bar.task_ids:
