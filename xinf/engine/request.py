@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from xinf.errors import InvalidRequestError
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
@@ -44,3 +46,28 @@ class Output:
     finish_reason: FinishReason | None = None
     num_cached_tokens: int = 0  # of the prompt, found in the prefix cache
     error: str | None = None
+
+
+def check_request(request: Request, context_length: int, vocab_size: int) -> None:
+    """Refuse a request that this model cannot run, before it can reach a batch."""
+    if not request.prompt:
+        raise InvalidRequestError("The prompt is empty. Send at least one token.", param="prompt")
+    if len(request.prompt) >= context_length:
+        raise InvalidRequestError(
+            f"The prompt has {len(request.prompt)} tokens, but the model's context holds "
+            f"{context_length}, the reply included. Shorten the prompt, or launch the model with "
+            "a larger --context-length.",
+            param="prompt",
+            code="context_length_exceeded",
+        )
+    if request.max_tokens is not None and request.max_tokens < 1:
+        raise InvalidRequestError("max_tokens must be at least 1.", param="max_tokens")
+    biased = tuple(token for token, _ in request.sampling.logit_bias)
+    for param, tokens in (("prompt", request.prompt), ("logit_bias", biased)):
+        unknown = next((token for token in tokens if not 0 <= token < vocab_size), None)
+        if unknown is not None:
+            raise InvalidRequestError(
+                f"{param} has the token id {unknown}, but this model's ids run from 0 to "
+                f"{vocab_size - 1}.",
+                param=param,
+            )

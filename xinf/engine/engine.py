@@ -1,0 +1,115 @@
+"""The step loop: schedule, execute, report, on a thread of its own."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+from xinf.engine.request import Output, Request, check_request
+from xinf.engine.scheduler import Scheduler
+from xinf.engine.step import Executor, Step
+from xinf.errors import UnavailableError
+
+logger = logging.getLogger(__name__)
+
+Emit = Callable[[list[Output]], None]
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    context_length: int
+    vocab_size: int
+    device: str
+    summary: str
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    running: int
+    waiting: int
+    used_pages: int
+    cached_pages: int
+    total_pages: int
+    page_size: int
+    steps: int
+    preemptions: int
+    prompt_tokens: int
+    cached_prompt_tokens: int
+    generated_tokens: int
+
+
+class Engine:
+    """Any thread may call these methods. Only `close` waits for the model."""
+
+    def __init__(self, scheduler: Scheduler, execute: Executor, info: EngineInfo) -> None:
+        self.info = info
+        self._scheduler = scheduler
+        self._execute = execute
+        self._changed = threading.Condition()  # guards the scheduler and the two fields below
+        self._aborted: list[Output] = []
+        self._is_closed = False
+        self._thread: threading.Thread | None = None
+
+    def start(self, emit: Emit) -> None:
+        """Begin stepping. `emit` runs on the step thread, so it should only hand outputs on."""
+        self._thread = threading.Thread(target=self._run, args=(emit,), name="step", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: Request) -> None:
+        check_request(request, self.info.context_length, self.info.vocab_size)
+        with self._changed:
+            if self._is_closed:
+                raise UnavailableError("The model is stopping.")
+            self._scheduler.add(request)
+            self._changed.notify()
+
+    def abort(self, request_id: str) -> None:
+        with self._changed:
+            self._aborted += self._scheduler.abort(request_id)
+            self._changed.notify()
+
+    def stats(self) -> EngineStats:
+        with self._changed:
+            pool = self._scheduler.pool
+            return EngineStats(
+                running=len(self._scheduler.running),
+                waiting=len(self._scheduler.waiting),
+                used_pages=pool.num_used,
+                cached_pages=pool.num_cached,
+                total_pages=pool.num_pages,
+                page_size=pool.page_size,
+                **asdict(self._scheduler.totals),
+            )
+
+    def close(self) -> None:
+        """Abort every request, and wait for the step under way."""
+        with self._changed:
+            self._is_closed = True
+            self._aborted += self._scheduler.abort_all()
+            self._changed.notify()
+        if self._thread:
+            self._thread.join()
+
+    def _run(self, emit: Emit) -> None:
+        while True:
+            with self._changed:
+                step = self._scheduler.schedule()
+                aborted, self._aborted = self._aborted, []
+                if not (step or aborted):
+                    if self._is_closed:
+                        return
+                    self._changed.wait()
+            if aborted:
+                emit(aborted)
+            if step and (outputs := self._run_step(step)):
+                emit(outputs)
+
+    def _run_step(self, step: Step) -> list[Output]:
+        try:
+            sampled = self._execute(step)
+        except Exception as error:
+            logger.exception("A step failed. Its requests end, and the engine carries on.")
+            with self._changed:
+                return self._scheduler.fail(step, f"The model failed: {error!r}")
+        with self._changed:
+            return self._scheduler.complete(step, sampled)
