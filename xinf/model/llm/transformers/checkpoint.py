@@ -1,0 +1,81 @@
+"""Loads a stock model in the precision that suits the device."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoModelForCausalLM
+from transformers.modeling_utils import load_state_dict
+from transformers.pytorch_utils import Conv1D
+
+from xinf.errors import LaunchError
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+
+
+def is_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
+    """Whether this is the weight of a projection, an embedding table or a stack of experts."""
+    if parameter.ndim == 3:
+        return name.endswith("_proj") and _has_experts(module)
+    return name == "weight" and isinstance(module, nn.Linear | nn.Embedding | Conv1D)
+
+
+def _has_experts(module: nn.Module) -> bool:
+    """Only classes behind transformers' experts interface are known to take experts by index."""
+    return hasattr(module, "_apply_gate")
+
+
+def load_model(folder: Path, device: torch.device, dtype_name: str, **arguments: Any) -> Any:
+    """On an accelerator everything has one dtype. On a CPU only the matrices are ever narrow."""
+    if device.type != "cpu":
+        return _from_pretrained(folder, dtype=dtype_name, **arguments).to(device)
+    if dtype_name == "auto":
+        dtype, other_shapes = _stored_dtype(folder)
+    else:
+        dtype, other_shapes = getattr(torch, dtype_name), set()
+
+    def narrow(module: nn.Module, name: str, parameter: Tensor) -> nn.Parameter | None:
+        if not (parameter.is_meta and is_matrix(module, name, parameter)):
+            return None
+        if parameter.dtype == dtype or parameter.shape in other_shapes:
+            return None
+        return nn.Parameter(parameter.to(dtype))
+
+    # transformers loads each tensor in the dtype of its placeholder. Building the model in 16 bits
+    # instead would round its constants, such as Gemma's embedding scale.
+    with register_module_parameter_registration_hook(narrow):
+        arguments = {"experts_implementation": "eager", **arguments}
+        return _from_pretrained(folder, dtype=torch.float32, **arguments)
+
+
+def _stored_dtype(folder: Path) -> tuple[torch.dtype, set[torch.Size]]:
+    """The dtype of most of the checkpoint, and the shapes of tensors that have another."""
+    tensors = [
+        tensor
+        for path in weight_files(folder)
+        for tensor in load_state_dict(str(path), map_location="meta").values()
+    ]
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in tensors:
+        sizes[tensor.dtype] += tensor.numel()
+    dtype = max(_FLOATS, key=lambda candidate: sizes[candidate])
+    return dtype, {tensor.shape for tensor in tensors if tensor.dtype != dtype}
+
+
+def _from_pretrained(folder: Path, **arguments: Any) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, trust_remote_code=False, output_loading_info=True, **arguments
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise LaunchError(
+            f"The checkpoint lacks {len(missing)} of the tensors that {type(model).__name__} "
+            f"needs, such as {missing[0]}. It is incomplete, or not a text generation model."
+        )
+    return model.requires_grad_(False)

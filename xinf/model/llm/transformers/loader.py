@@ -1,0 +1,116 @@
+"""From a model's folder to an engine that has been checked and warmed up."""
+
+import logging
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from xinf.engine.engine import Engine, EngineInfo
+from xinf.engine.options import EngineOptions
+from xinf.engine.page_pool import PagePool
+from xinf.engine.request import Request, SamplingParams
+from xinf.engine.scheduler import Limits, Scheduler
+from xinf.engine.step import Executor
+from xinf.errors import LaunchError
+from xinf.model.llm.transformers import device as devices
+from xinf.model.llm.transformers.executor import ModelExecutor
+from xinf.model.llm.transformers.family import family_of
+from xinf.model.llm.transformers.kernels.paging import PAGE_SIZE
+from xinf.model.llm.transformers.runner_choice import RunnerChooser, choose_kernels
+from xinf.model.llm.transformers.verdicts import Verdicts, code_version
+
+logger = logging.getLogger(__name__)
+
+_MIN_CONTEXT_LENGTH = 8
+_UNSTATED_CONTEXT_LENGTH = 2048
+
+
+def load_engine(folder: Path, options: EngineOptions, cache_dir: Path) -> Engine:
+    """`cache_dir` keeps compiled kernels and the verdicts of checks between launches."""
+    # numba notices a change to a kernel's own file only, not to the helpers compiled into it.
+    os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_dir / "kernels" / code_version()))
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(options.num_threads or devices.default_threads())
+    try:
+        return _load(folder, options, cache_dir)
+    except LaunchError:
+        raise
+    except Exception as error:
+        raise LaunchError(f"The model could not be loaded: {error}") from error
+
+
+def _load(folder: Path, options: EngineOptions, cache_dir: Path) -> Engine:
+    device = devices.choose_device(options.device)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    family = family_of(config, _context_length(config, options))
+    model = family.load(folder, device, options.torch_dtype)
+    verdicts = Verdicts(cache_dir, folder, devices.device_name(device), options.torch_dtype)
+    kernels = choose_kernels(model, options, verdicts)
+    kernels.prepare_weights(model)
+
+    # A step should be long enough to keep the device busy, and short enough not to stall streams.
+    budget = options.max_num_batched_tokens or (256 if device.type == "cpu" else 2048)
+    count_pages = partial(_count_pages, options, family.context_length, device)
+    with torch.inference_mode():
+        chooser = RunnerChooser(model, family, kernels, verdicts, budget, count_pages)
+        choice = chooser.choose(options.runner)
+
+    context_length = min(family.context_length, choice.num_pages * PAGE_SIZE)
+    if context_length < family.context_length:
+        logger.warning("The context is cut to %d tokens, which is all that fits.", context_length)
+    limits = Limits(context_length, options.max_num_seqs, budget, options.max_queued_requests)
+    executor = ModelExecutor(choice.runner)
+    _warm_up(
+        executor, Scheduler(PagePool(choice.num_pages, PAGE_SIZE, cache_prefixes=False), limits)
+    )
+    cache_prefixes = choice.shares_prefixes and options.enable_prefix_caching
+    pool = PagePool(choice.num_pages, PAGE_SIZE, cache_prefixes=cache_prefixes)
+    summary = f"{choice.name}, {kernels.name}"
+    info = EngineInfo(context_length, family.config.vocab_size, str(device), summary)
+    return Engine(Scheduler(pool, limits), executor, info)
+
+
+def _context_length(config: Any, options: EngineOptions) -> int:
+    limit = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+    length: int = options.context_length or limit or _UNSTATED_CONTEXT_LENGTH
+    if length < _MIN_CONTEXT_LENGTH:
+        raise LaunchError(f"The context length must be at least {_MIN_CONTEXT_LENGTH}.")
+    if limit and length > limit:
+        raise LaunchError(
+            f"The context length {length} is more than this model's {limit}. Ask for no more."
+        )
+    return length
+
+
+def _count_pages(
+    options: EngineOptions, context_length: int, device: torch.device, bytes_per_token: int
+) -> int:
+    context_pages = -(-context_length // PAGE_SIZE)
+    if options.kv_cache_tokens:
+        num_pages = -(-options.kv_cache_tokens // PAGE_SIZE)
+    else:
+        affordable = devices.kv_budget(device) // max(bytes_per_token * PAGE_SIZE, 1)
+        num_pages = min(affordable, options.max_num_seqs * context_pages)
+    # A context that nobody asked for shrinks to fit. One that was asked for does not.
+    if num_pages < (context_pages if options.context_length else 1):
+        raise LaunchError(
+            f"A context of {context_length} tokens needs "
+            f"{context_length * bytes_per_token / 2**20:,.0f} MiB of KV, but there is room for "
+            f"{max(num_pages, 0) * PAGE_SIZE} tokens. Lower --context-length, or raise "
+            "--kv-cache-tokens."
+        )
+    return num_pages
+
+
+def _warm_up(execute: Executor, scheduler: Scheduler) -> None:
+    """A real prefill and decode, so that the first request finds everything compiled."""
+    for name, temperature in (("greedy", 0), ("sampled", 1)):
+        scheduler.add(Request(name, (0, 1, 2), SamplingParams(temperature), max_tokens=2))
+    while step := scheduler.schedule():
+        for output in scheduler.complete(step, execute(step)):
+            if output.error:
+                raise LaunchError(f"The model failed its warm-up. {output.error}")

@@ -1,0 +1,76 @@
+"""Checks each fast path against what it replaces, before any request depends on it."""
+
+import random
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from xinf.engine.step import Chunk, Step
+from xinf.model.llm.transformers.executor import Runner
+from xinf.model.llm.transformers.kernels.paging import PAGE_SIZE, PackedBatch, Scoring
+from xinf.model.llm.transformers.kernels.reference import Kernels
+
+NUM_PAGES = 3  # that `check_runner` writes to
+
+# Of the error's norm, relative to that of the expected values.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+
+
+class MismatchError(Exception):
+    """A fast path gave other numbers than the code it stands for."""
+
+
+def check_kernels(kernels: Kernels, matrix_dtypes: set[torch.dtype]) -> None:
+    """On random data, since preparing the model's own weights cannot be undone."""
+    generator = torch.Generator().manual_seed(0)
+    for dtype in matrix_dtypes:
+        layer = nn.Linear(70, 50, bias=False, dtype=dtype).requires_grad_(False)
+        x = torch.randn(29, 70, generator=generator)
+        expected = x @ layer.weight.float().T
+        kernels.prepare_weights(layer)
+        _compare(layer(x), expected, torch.float32)
+
+    batch = PackedBatch([Chunk(0, (0,) * 40, 0, (1, 0), True)], torch.device("cpu"))
+    queries, keys, values = (torch.randn(40, heads, 24, generator=generator) for heads in (4, 2, 2))
+    results = []
+    for implementation in (kernels, Kernels()):
+        pages = implementation.allocate(2, keys, values)
+        implementation.store(pages, keys, values, batch)
+        results.append(implementation.attend(queries, pages, batch, Scoring(0.2, window=35)))
+    _compare(results[0], results[1], torch.float32)
+
+
+def check_runner(runner: Runner, model: Any, context_length: int) -> None:
+    """Two sequences prefill in chunks, decode together and part, against each one run whole."""
+    draw = random.Random(0)
+    vocab_size = model.config.get_text_config(decoder=True).vocab_size
+    lengths = min(PAGE_SIZE + 3, context_length), min(7, context_length)
+    tokens = [tuple(draw.randrange(vocab_size) for _ in range(length)) for length in lengths]
+    pages = (2, 0), (1,)
+
+    def chunk(sequence: int, start: int, stop: int | None) -> Chunk:
+        start, stop, _ = slice(start, stop).indices(lengths[sequence])
+        table = pages[sequence][: -(-stop // PAGE_SIZE)]
+        return Chunk(sequence, tokens[sequence][start:stop], start, table, needs_logits=True)
+
+    steps = [
+        Step((chunk(0, 0, 3),)),
+        Step((chunk(0, 3, -1), chunk(1, 0, -2))),
+        Step((chunk(0, -1, None), chunk(1, -2, -1))),
+        Step((chunk(1, -1, None),), released=(0,)),
+    ]
+    actual = torch.cat([runner(step) for step in steps])
+    runner(Step((), released=(1,)))
+    whole = [model(torch.tensor([ids], device=model.device)).logits[0] for ids in tokens]
+    expected = [whole[c.sequence_id][c.end - 1] for step in steps for c in step.chunks]
+    _compare(actual, torch.stack(expected), model.dtype)
+
+
+def _compare(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+    actual, expected = actual.float().flatten(1), expected.float().flatten(1)
+    # Centred, because a large offset common to all logits would hide any error.
+    spread = (expected - expected.mean(dim=1, keepdim=True)).norm(dim=1)
+    error = float(((actual - expected).norm(dim=1) / spread).max())
+    if not error <= _TOLERANCES[dtype]:
+        raise MismatchError(f"it is off by {error:.1e}, and {_TOLERANCES[dtype]:.0e} is allowed")

@@ -1,0 +1,115 @@
+"""Finds the fastest way to run a model that gives the stock model's logits."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from xinf.engine.options import EngineOptions
+from xinf.errors import LaunchError
+from xinf.model.llm.transformers import parity
+from xinf.model.llm.transformers.executor import Runner
+from xinf.model.llm.transformers.family import Family
+from xinf.model.llm.transformers.kernels.paging import PAGE_SIZE
+from xinf.model.llm.transformers.kernels.reference import Kernels
+from xinf.model.llm.transformers.packed import PackedRunner, PagedModel
+from xinf.model.llm.transformers.padded import PaddedRunner
+from xinf.model.llm.transformers.verdicts import Verdicts
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Choice:
+    runner: Runner
+    name: str
+    num_pages: int
+    shares_prefixes: bool
+
+
+def choose_kernels(model: Any, options: EngineOptions, verdicts: Verdicts) -> Kernels:
+    def tuned() -> Kernels:
+        from xinf.model.llm.transformers.kernels.cpu.kernels import CpuKernels  # imports numba
+
+        dtypes = {weight.dtype for weight in model.parameters() if weight.ndim > 1}
+        verdicts.require(CpuKernels.name, lambda: parity.check_kernels(CpuKernels(), dtypes))
+        return CpuKernels()
+
+    if model.device.type == "cpu" and options.tuned_kernels:
+        return _attempt("tuned CPU kernels", tuned) or Kernels()
+    return Kernels()
+
+
+@dataclass(frozen=True)
+class RunnerChooser:
+    model: Any
+    family: Family
+    kernels: Kernels
+    verdicts: Verdicts
+    max_rows: int
+    count_pages: Callable[[int], int]  # for a number of bytes per token
+
+    def choose(self, wanted: str) -> Choice:
+        if wanted == "packed":
+            return self._packed()
+        return (
+            (_attempt("packed runner", self._packed) if wanted == "auto" else None)
+            or _attempt("padded runner in batches", lambda: self._padded(batched=True))
+            or self._padded(batched=False)
+        )
+
+    def _packed(self) -> Choice:
+        if reason := self.family.why_not_packed():
+            raise ValueError(f"this model cannot be packed: {reason}")
+        paged = PagedModel(self.model, self.kernels, self.family.windows)
+        num_pages = self.count_pages(paged.bytes_per_token)
+        paged.allocate(max(num_pages, parity.NUM_PAGES))
+
+        def fused() -> Choice | None:
+            max_rows = max(self.max_rows, parity.NUM_PAGES * PAGE_SIZE)
+            forward = self.family.fuse(self.model, self.kernels, paged.pages, max_rows)
+            if forward is None:
+                return None
+            runner = PackedRunner(forward, self.model.device)
+            return self._checked(Choice(runner, "packed runner, fused step", num_pages, True))
+
+        return _attempt("fused step", fused) or self._checked(
+            Choice(PackedRunner(paged, self.model.device), "packed runner", num_pages, True)
+        )
+
+    def _padded(self, *, batched: bool) -> Choice:
+        if batched and (reason := self.family.why_not_batched()):
+            raise ValueError(reason)
+        cache = self.family.new_cache()
+        token = torch.zeros(1, 1, dtype=torch.int64, device=self.model.device)
+        self.model(input_ids=token, cache=cache, use_cache=True)
+        layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
+        bytes_per_token = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
+        # Twice, because a merge holds the old caches and the new one together.
+        num_pages = self.count_pages(2 * bytes_per_token)
+        runner = PaddedRunner(self.model, self.family, batched=batched)
+        name = "padded runner" if batched else "padded runner, batches of one"
+        return self._checked(Choice(runner, name, num_pages, shares_prefixes=False))
+
+    def _checked(self, choice: Choice) -> Choice:
+        # Past a restart length, one pass over the whole sequence is no reference for its start.
+        length = self.family.restart_length() or self.family.context_length
+        self.verdicts.require(
+            f"{choice.name}, {self.kernels.name}",
+            lambda: parity.check_runner(choice.runner, self.model, length),
+        )
+        return choice
+
+
+def _attempt(name: str, build: Callable[[], Result]) -> Result | None:
+    try:
+        return build()
+    except LaunchError:
+        raise
+    except Exception as error:  # noqa: BLE001 - stock code that we drive oddly can raise anything
+        logger.warning("Not using the %s: %s", name, error)
+        return None

@@ -1,0 +1,43 @@
+"""Remembers which checks a model has passed, so that only its first launch pays for them."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from xinf.model.llm.transformers.checkpoint import weight_files
+
+
+class Verdicts:
+    """One empty file for each pass. Failures are not kept: their cause may be gone next time."""
+
+    def __init__(self, cache_dir: Path, folder: Path, *circumstances: object) -> None:
+        files = [path.stat() for path in weight_files(folder)]
+        self._folder = cache_dir / "verdicts"
+        self._subject = (
+            code_version(),
+            (folder / "config.json").read_bytes(),
+            [(file.st_size, file.st_mtime_ns) for file in files],
+            circumstances,
+        )
+
+    def require(self, name: str, check: Callable[[], None]) -> None:
+        marker = self._folder / _digest(self._subject, name)
+        if not marker.exists():
+            check()
+            with contextlib.suppress(OSError):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                marker.touch()
+
+
+@cache
+def code_version() -> str:
+    """Changes whenever this package or a library that it computes with does."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    return _digest(sources, [version(name) for name in ("torch", "transformers", "numba")])
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:24]
