@@ -1,12 +1,23 @@
 """The nouns that the supervisor and the workers exchange."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from xinf.errors import XinfError
 from xinf.model.backends import Backend
 from xinf.model.llm.model import ModelInfo
 from xinf.model.spec import ModelSpec
 from xinf.protocol.management import Stage
+
+
+@dataclass(frozen=True, slots=True)
+class Constraints:
+    """Where a launch's replicas may go."""
+
+    n_gpu: int | None = None  # for each replica. `None` takes one if the cluster has any
+    gpu_idx: tuple[int, ...] = ()  # the only GPUs that it may use, on any worker
+    worker_ip: str | None = None  # a worker's host, or its whole address
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,20 +29,54 @@ class Launch:
     spec: ModelSpec
     backend: Backend
     created: int
+    options: Mapping[str, Any] = field(default_factory=dict)  # what the backend was built from
+    constraints: Constraints = Constraints()
+    idle_timeout: float | None = None  # `None` pins it in memory
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """Memory that replicas can be placed in, as its worker last measured it."""
+
+    kind: Literal["cpu", "cuda", "mps"]
+    index: int
+    name: str
+    total_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """The supervisor's order to run one replica."""
+
+    replica_id: str  # also the actor's name, so an old reference never reaches a newer process
+    launch: Launch
+    gpus: tuple[int, ...]  # the indices of its devices; none means the CPU
+    reserved_bytes: int  # over all of its devices, with the KV cache
+    kv_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
 class ReplicaStatus:
-    """What a worker knows of one attempt to run a launch."""
+    """What a worker knows of one attempt to run an assignment."""
 
-    id: str  # also the actor's name, so an old reference never reaches a newer process
-    launch_id: str
+    assignment: Assignment
     stage: Stage = "pending"
     bytes_done: int = 0
     bytes_total: int = 0
+    used_bytes: int = 0  # measured, on the devices that it was assigned
+    pid: int | None = None  # once it has a process
     address: str = ""  # once it is ready
     info: ModelInfo | None = None  # once it is ready
     error: XinfError | None = None  # once it has failed
+
+    @property
+    def id(self) -> str:
+        return self.assignment.replica_id
+
+    @property
+    def launch_id(self) -> str:
+        return self.assignment.launch.id
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,5 +84,8 @@ class WorkerReport:
     """Everything on one worker. Reports are whole, so a lost one costs nothing."""
 
     address: str
-    version: int  # a report that was overtaken on its way has a lower one
+    incarnation: str  # random for each worker process
+    version: int  # within an incarnation, a report that was overtaken has a lower one
+    host: str  # the same for workers that share a machine, and so its memory
+    devices: tuple[Device, ...] = ()
     replicas: tuple[ReplicaStatus, ...] = ()

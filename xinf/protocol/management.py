@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from xinf.protocol.body import Body
 
-Stage = Literal["pending", "downloading", "loading", "ready", "failed"]
+Stage = Literal["pending", "downloading", "loading", "ready", "draining", "failed"]
 Name = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00-\x1f]*$")]
 
 _UID = re.compile(r"\w[\w.:@+-]*(/\w[\w.:@+-]*)*", re.ASCII)
