@@ -1,13 +1,12 @@
-import os
-
 import pytest
 
 from tests.engine.tiny_models import save_tiny_model
 from tests.servers import SHARED_CACHE
+from xinf.model.llm.transformers.kernels.cpu.jit import keep_compiled_code_in
 from xinf.model.llm.transformers.verdicts import code_version
 
-# Tests import the kernels before any engine is loaded, which is what normally sets this.
-os.environ.setdefault("NUMBA_CACHE_DIR", str(SHARED_CACHE / "kernels" / code_version()))
+# Tests also run kernels without loading an engine, which is what normally does this.
+keep_compiled_code_in(SHARED_CACHE / "kernels" / code_version())
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from xinf.engine.options import PAGE_SIZE
 from xinf.engine.step import Chunk
 from xinf.model.llm.transformers.kernels.cpu.kernels import CpuKernels
-from xinf.model.llm.transformers.kernels.paging import PAGE_SIZE, PackedBatch, Scoring
+from xinf.model.llm.transformers.kernels.paging import PackedBatch, Scoring
 from xinf.model.llm.transformers.kernels.reference import Kernels
 
 LENGTH = 1200  # more than two segments of the tuned kernel

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
@@ -36,6 +37,7 @@ class EngineStats:
     prompt_tokens: int
     cached_prompt_tokens: int
     generated_tokens: int
+    step_seconds: float = 0.0  # how long the present step has run
 
 
 class Engine:
@@ -48,6 +50,7 @@ class Engine:
         self._changed = threading.Condition()  # guards the scheduler and the two fields below
         self._aborted: list[Output] = []
         self._is_closed = False
+        self._step_started: float | None = None
         self._thread: threading.Thread | None = None
 
     def start(self, emit: Emit) -> None:
@@ -70,7 +73,7 @@ class Engine:
 
     def stats(self) -> EngineStats:
         with self._changed:
-            pool = self._scheduler.pool
+            pool, started = self._scheduler.pool, self._step_started
             return EngineStats(
                 running=len(self._scheduler.running),
                 waiting=len(self._scheduler.waiting),
@@ -78,6 +81,7 @@ class Engine:
                 cached_pages=pool.num_cached,
                 total_pages=pool.num_pages,
                 page_size=pool.page_size,
+                step_seconds=0.0 if started is None else time.monotonic() - started,
                 **asdict(self._scheduler.totals),
             )
 
@@ -105,11 +109,14 @@ class Engine:
                 emit(outputs)
 
     def _run_step(self, step: Step) -> list[Output]:
+        self._step_started = time.monotonic()
         try:
             sampled = self._execute(step)
         except Exception as error:
             logger.exception("A step failed. Its requests end, and the engine carries on.")
             with self._changed:
                 return self._scheduler.fail(step, f"The model failed: {error!r}")
+        finally:
+            self._step_started = None
         with self._changed:
             return self._scheduler.complete(step, sampled)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+PAGE_SIZE = 32  # tokens
+
 
 @dataclass(frozen=True, slots=True)
 class EngineOptions:
@@ -17,3 +19,4 @@ class EngineOptions:
     runner: Literal["auto", "packed", "padded"] = "auto"
     tuned_kernels: bool = True
     num_threads: int | None = None
+    trust_remote_code: bool = False

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 from xinf.errors import InvalidRequestError
 from xinf.model.discovery import discover
+from xinf.model.memory import Footprint
 from xinf.model.spec import ModelSpec
 
 
@@ -18,6 +19,12 @@ class Backend(ABC):
 
     name: ClassVar[str]  # as `model_engine` spells it
     priority: ClassVar[int] = 0  # the highest that matches runs a launch that names none
+    max_gpus: ClassVar[int] = 1  # that one replica can use
+    preload: ClassVar[tuple[str, ...]] = ()  # slow modules, which must not touch a device
+
+    # What the launch's options say, for those who place and admit it.
+    device: str | None = None
+    trust_remote_code: bool = False
 
     @abstractmethod
     def __init__(self, options: Mapping[str, Any]) -> None:
@@ -27,6 +34,10 @@ class Backend(ABC):
     @abstractmethod
     def why_not(cls, spec: ModelSpec) -> str | None:
         """Why this backend cannot run the model here, or `None` if it can."""
+
+    @abstractmethod
+    def footprint(self, config: Mapping[str, Any], weight_bytes: int) -> Footprint:
+        """The memory for a model with this `config.json` and weight files of this size."""
 
 
 _BackendType = TypeVar("_BackendType", bound=type[Backend])

@@ -8,6 +8,7 @@ from typing import Protocol
 from xinf.engine.engine import EngineInfo, EngineStats
 from xinf.engine.request import Output, Request
 from xinf.model.backends import Backend
+from xinf.model.memory import Grant
 
 
 class TokenEngine(Protocol):
@@ -30,5 +31,5 @@ class TokenEngine(Protocol):
 
 class LLMBackend(Backend):
     @abstractmethod
-    def load(self, folder: Path, cache_dir: Path) -> TokenEngine:
+    def load(self, folder: Path, cache_dir: Path, grant: Grant) -> TokenEngine:
         """Load and warm up, in the model's process and off its event loop."""

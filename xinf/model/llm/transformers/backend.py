@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from xinf.engine.options import EngineOptions
 from xinf.errors import InvalidRequestError
 from xinf.model.backends import register_backend
 from xinf.model.llm.backend import LLMBackend, TokenEngine
+from xinf.model.llm.transformers.footprint import footprint
+from xinf.model.memory import Footprint, Grant
 from xinf.model.spec import ModelSpec
 from xinf.protocol.body import explain
 
@@ -22,9 +24,16 @@ _DEVICE = re.compile(r"cpu|mps|cuda(:\d{1,3})?")
 @register_backend
 class TransformersBackend(LLMBackend):
     name = "Transformers"
+    preload = (
+        "xinf.model.llm.transformers.loader",
+        "xinf.model.llm.transformers.kernels.cpu.kernels",
+        "transformers.models.auto.tokenization_auto",
+    )
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = _parse_options(options)
+        self.device = self.options.device
+        self.trust_remote_code = self.options.trust_remote_code
 
     @classmethod
     def why_not(cls, spec: ModelSpec) -> str | None:
@@ -34,10 +43,15 @@ class TransformersBackend(LLMBackend):
             return f"it does not quantize to {spec.quantization}"
         return None
 
-    def load(self, folder: Path, cache_dir: Path) -> TokenEngine:
+    def footprint(self, config: Mapping[str, Any], weight_bytes: int) -> Footprint:
+        return footprint(self.options, config, weight_bytes)
+
+    def load(self, folder: Path, cache_dir: Path, grant: Grant) -> TokenEngine:
         from xinf.model.llm.transformers.loader import load_engine
 
-        return load_engine(folder, self.options, cache_dir)
+        # The process sees only the GPU that it was given, whatever index was asked for.
+        options = replace(self.options, device=grant.device_kind)
+        return load_engine(folder, options, cache_dir, grant.kv_bytes)
 
 
 def _parse_options(given: Mapping[str, Any]) -> EngineOptions:

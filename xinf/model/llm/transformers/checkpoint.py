@@ -50,7 +50,7 @@ def load_model(folder: Path, device: torch.device, dtype_name: str, **arguments:
 
     # transformers loads each tensor in the dtype of its placeholder. Building the model in 16 bits
     # instead would round its constants, such as Gemma's embedding scale.
-    with register_module_parameter_registration_hook(narrow):
+    with register_module_parameter_registration_hook(narrow):  # type: ignore[arg-type]
         arguments = {"experts_implementation": "eager", **arguments}
         return _from_pretrained(folder, dtype=torch.float32, **arguments)
 
@@ -70,9 +70,9 @@ def _stored_dtype(folder: Path) -> tuple[torch.dtype, set[torch.Size]]:
 
 
 def _from_pretrained(folder: Path, **arguments: Any) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, trust_remote_code=False, output_loading_info=True, **arguments
-    )
+    arguments = {"trust_remote_code": False, "output_loading_info": True, **arguments}
+    loaded: Any = AutoModelForCausalLM.from_pretrained(folder, **arguments)
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise LaunchError(
             f"The checkpoint lacks {len(missing)} of the tensors that {type(model).__name__} "

@@ -9,6 +9,7 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import get_layer_types_and_kwargs
 
+from xinf.engine.options import EngineOptions
 from xinf.model.discovery import discover
 from xinf.model.llm.transformers.checkpoint import load_model
 from xinf.model.llm.transformers.kernels.paging import Forward, Pages
@@ -25,11 +26,17 @@ class Family:
         self.layer_types, layer_arguments = get_layer_types_and_kwargs(self.config)
         self.windows: list[int | None] = [kind.get("sliding_window") for kind in layer_arguments]
 
-    def load(self, folder: Path, device: torch.device, dtype_name: str) -> Any:
+    def load(self, folder: Path, device: torch.device, options: EngineOptions) -> Any:
         # The default, PyTorch's fused attention, would silently leave the softcap out.
         has_softcap = getattr(self.config, "attn_logit_softcapping", None)
         attention = "eager" if has_softcap else None
-        return load_model(folder, device, dtype_name, attn_implementation=attention)
+        return load_model(
+            folder,
+            device,
+            options.torch_dtype,
+            attn_implementation=attention,
+            trust_remote_code=options.trust_remote_code,
+        )
 
     def why_not_packed(self) -> str | None:
         """A short check at warm-up reaches no window or threshold, so these go by the config."""

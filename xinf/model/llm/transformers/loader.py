@@ -1,7 +1,6 @@
 """From a model's folder to an engine that has been checked and warmed up."""
 
 import logging
-import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 import transformers
 
 from xinf.engine.engine import Engine, EngineInfo
-from xinf.engine.options import EngineOptions
+from xinf.engine.options import PAGE_SIZE, EngineOptions
 from xinf.engine.page_pool import PagePool
 from xinf.engine.request import Request, SamplingParams
 from xinf.engine.scheduler import Limits, Scheduler
@@ -19,9 +18,8 @@ from xinf.errors import LaunchError
 from xinf.model.llm.transformers import device as devices
 from xinf.model.llm.transformers.executor import ModelExecutor
 from xinf.model.llm.transformers.family import family_of
-from xinf.model.llm.transformers.kernels.paging import PAGE_SIZE
 from xinf.model.llm.transformers.runner_choice import RunnerChooser, choose_kernels
-from xinf.model.llm.transformers.verdicts import Verdicts, code_version
+from xinf.model.llm.transformers.verdicts import Verdicts
 
 logger = logging.getLogger(__name__)
 
@@ -29,32 +27,38 @@ _MIN_CONTEXT_LENGTH = 8
 _UNSTATED_CONTEXT_LENGTH = 2048
 
 
-def load_engine(folder: Path, options: EngineOptions, cache_dir: Path) -> Engine:
-    """`cache_dir` keeps compiled kernels and the verdicts of checks between launches."""
-    # numba notices a change to a kernel's own file only, not to the helpers compiled into it.
-    os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_dir / "kernels" / code_version()))
+def load_engine(
+    folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int | None = None
+) -> Engine:
+    """`cache_dir` keeps compiled kernels and the verdicts of checks between launches.
+
+    Without `kv_bytes`, KV gets a share of the memory that is free once the weights are loaded.
+    """
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(options.num_threads or devices.default_threads())
     try:
-        return _load(folder, options, cache_dir)
+        return _load(folder, options, cache_dir, kv_bytes)
     except LaunchError:
         raise
     except Exception as error:
         raise LaunchError(f"The model could not be loaded: {error}") from error
 
 
-def _load(folder: Path, options: EngineOptions, cache_dir: Path) -> Engine:
+def _load(folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int | None) -> Engine:
     device = devices.choose_device(options.device)
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = transformers.AutoConfig.from_pretrained(
+        folder, trust_remote_code=options.trust_remote_code
+    )
     family = family_of(config, _context_length(config, options))
-    model = family.load(folder, device, options.torch_dtype)
+    model = family.load(folder, device, options)
     verdicts = Verdicts(cache_dir, folder, devices.device_name(device), options.torch_dtype)
-    kernels = choose_kernels(model, options, verdicts)
+    kernels = choose_kernels(model, options, verdicts, cache_dir)
     kernels.prepare_weights(model)
 
     # A step should be long enough to keep the device busy, and short enough not to stall streams.
     budget = options.max_num_batched_tokens or (256 if device.type == "cpu" else 2048)
-    count_pages = partial(_count_pages, options, family.context_length, device)
+    kv_bytes = devices.kv_budget(device) if kv_bytes is None else kv_bytes
+    count_pages = partial(_count_pages, options, family.context_length, kv_bytes)
     with torch.inference_mode():
         chooser = RunnerChooser(model, family, kernels, verdicts, budget, count_pages)
         choice = chooser.choose(options.runner)
@@ -87,14 +91,15 @@ def _context_length(config: Any, options: EngineOptions) -> int:
 
 
 def _count_pages(
-    options: EngineOptions, context_length: int, device: torch.device, bytes_per_token: int
+    options: EngineOptions, context_length: int, kv_bytes: int, bytes_per_token: int
 ) -> int:
     context_pages = -(-context_length // PAGE_SIZE)
     if options.kv_cache_tokens:
         num_pages = -(-options.kv_cache_tokens // PAGE_SIZE)
     else:
-        affordable = devices.kv_budget(device) // max(bytes_per_token * PAGE_SIZE, 1)
-        num_pages = min(affordable, options.max_num_seqs * context_pages)
+        num_pages = options.max_num_seqs * context_pages
+        if bytes_per_token:  # a purely recurrent model has no KV
+            num_pages = min(num_pages, kv_bytes // (bytes_per_token * PAGE_SIZE))
     # A context that nobody asked for shrinks to fit. One that was asked for does not.
     if num_pages < (context_pages if options.context_length else 1):
         raise LaunchError(

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from xinf.engine.options import PAGE_SIZE
 from xinf.engine.step import Chunk, Step
 from xinf.model.llm.transformers.executor import Runner
-from xinf.model.llm.transformers.kernels.paging import PAGE_SIZE, PackedBatch, Scoring
+from xinf.model.llm.transformers.kernels.paging import PackedBatch, Scoring
 from xinf.model.llm.transformers.kernels.reference import Kernels
 
 NUM_PAGES = 3  # that `check_runner` writes to

@@ -3,20 +3,20 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from xinf.engine.options import EngineOptions
+from xinf.engine.options import PAGE_SIZE, EngineOptions
 from xinf.errors import LaunchError
 from xinf.model.llm.transformers import parity
 from xinf.model.llm.transformers.executor import Runner
 from xinf.model.llm.transformers.family import Family
-from xinf.model.llm.transformers.kernels.paging import PAGE_SIZE
 from xinf.model.llm.transformers.kernels.reference import Kernels
 from xinf.model.llm.transformers.packed import PackedRunner, PagedModel
 from xinf.model.llm.transformers.padded import PaddedRunner
-from xinf.model.llm.transformers.verdicts import Verdicts
+from xinf.model.llm.transformers.verdicts import Verdicts, code_version
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +31,16 @@ class Choice:
     shares_prefixes: bool
 
 
-def choose_kernels(model: Any, options: EngineOptions, verdicts: Verdicts) -> Kernels:
+def choose_kernels(
+    model: Any, options: EngineOptions, verdicts: Verdicts, cache_dir: Path
+) -> Kernels:
     def tuned() -> Kernels:
-        from xinf.model.llm.transformers.kernels.cpu.kernels import CpuKernels  # imports numba
+        # Imported here, so that a host where numba does not work can still serve.
+        from xinf.model.llm.transformers.kernels.cpu.jit import keep_compiled_code_in
+        from xinf.model.llm.transformers.kernels.cpu.kernels import CpuKernels
 
+        # numba notices a change to a kernel's own file only, not to the helpers compiled into it.
+        keep_compiled_code_in(cache_dir / "kernels" / code_version())
         dtypes = {weight.dtype for weight in model.parameters() if weight.ndim > 1}
         verdicts.require(CpuKernels.name, lambda: parity.check_kernels(CpuKernels(), dtypes))
         return CpuKernels()
@@ -89,8 +95,9 @@ class RunnerChooser:
         self.model(input_ids=token, cache=cache, use_cache=True)
         layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
         bytes_per_token = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
-        # Twice, because a merge holds the old caches and the new one together.
-        num_pages = self.count_pages(2 * bytes_per_token)
+        # A merge holds the old caches and the new one together, so use half, but a whole context.
+        num_pages = self.count_pages(bytes_per_token)
+        num_pages = max(num_pages // 2, min(num_pages, -(-self.family.context_length // PAGE_SIZE)))
         runner = PaddedRunner(self.model, self.family, batched=batched)
         name = "padded runner" if batched else "padded runner, batches of one"
         return self._checked(Choice(runner, name, num_pages, shares_prefixes=False))

@@ -8,9 +8,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from xinf.engine.options import PAGE_SIZE
 from xinf.engine.step import Chunk
-
-PAGE_SIZE = 32
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from xinf.engine.options import PAGE_SIZE
 from xinf.model.llm.transformers.kernels.cpu.jit import (
     Floats,
     advance,
@@ -28,7 +29,7 @@ from xinf.model.llm.transformers.kernels.cpu.program import (
     share,
 )
 from xinf.model.llm.transformers.kernels.cpu.tile import PANEL, TILE_ROWS, multiply_tile
-from xinf.model.llm.transformers.kernels.paging import PAGE_SIZE, PackedBatch, Pages, Scoring
+from xinf.model.llm.transformers.kernels.paging import PackedBatch, Pages, Scoring
 
 _BLOCK_ROWS = 48  # queries that go through a page together
 _SEGMENT = 16 * PAGE_SIZE  # keys scored at once; the softmax carries over between segments

@@ -1,12 +1,14 @@
 """How kernels are compiled, and the few machine operations that numba has no name for."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, extending
+from numba.core import cgutils, config, extending
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,9 +22,16 @@ f32: Any = numba.float32
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 
 
+def keep_compiled_code_in(folder: Path) -> None:
+    """Unless NUMBA_CACHE_DIR names another. Through the environment, which numba keeps rereading."""
+    os.environ.setdefault("NUMBA_CACHE_DIR", str(folder))
+    config.reload_config()
+
+
 def jit(function: Function) -> Function:
     """Let kernels call a helper. Unlike `njit`, this compiles no copy for each constant."""
-    return cast(Function, extending.register_jitable(**OPTIONS)(function))
+    extending.register_jitable(**OPTIONS)(function)
+    return function
 
 
 def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:

@@ -70,8 +70,8 @@ def pack(weight: Tensor, panels: Tensor) -> None:
 def by_output(panels: Tensor) -> Tensor:
     """A view of `panels` in the order of the weight's rows: [panels, 2, LANES, depth]."""
     if panels.dtype == torch.bfloat16:
-        return panels.unflatten(2, (LANES, 2)).permute(0, 3, 2, 1)
-    return panels.unflatten(2, (2, LANES)).permute(0, 2, 3, 1)
+        return torch.unflatten(panels, 2, (LANES, 2)).permute(0, 3, 2, 1)
+    return torch.unflatten(panels, 2, (2, LANES)).permute(0, 2, 3, 1)
 
 
 def linear(

@@ -1,0 +1,35 @@
+"""The built-in engine's demand for memory. The worker asks, so this imports no torch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from xinf.engine.options import PAGE_SIZE, EngineOptions
+from xinf.model.memory import Architecture, Demand, Footprint
+
+_PROCESS_BYTES = 600 * 2**20  # Python, torch and transformers
+_ACCELERATOR_BYTES = 2**30  # the device's context and a step's activations
+_USEFUL_CONTEXT = 2048  # a context that nobody asked for may shrink to this
+
+
+def footprint(options: EngineOptions, config: Mapping[str, Any], weight_bytes: int) -> Footprint:
+    model = Architecture.from_config(config)
+    context = options.context_length or model.context_length or _USEFUL_CONTEXT
+    least = options.kv_cache_tokens or options.context_length or min(context, _USEFUL_CONTEXT)
+    most = options.kv_cache_tokens or options.max_num_seqs * _whole_pages(context)
+    asked = {"auto": model.bytes_per_value, "float32": 4}.get(options.torch_dtype, 2)
+
+    def demand(overhead: int, per_weight: int, per_kv_value: int) -> Demand:
+        per_token = model.kv_values_per_token * per_kv_value
+        weights = weight_bytes * per_weight // model.bytes_per_value
+        return Demand(
+            overhead + weights, _whole_pages(least) * per_token, _whole_pages(most) * per_token
+        )
+
+    return Footprint(
+        cpu=demand(_PROCESS_BYTES, asked if options.tuned_kernels else 4, 4),
+        accelerator=demand(_ACCELERATOR_BYTES, asked, asked),
+    )
+
+
+def _whole_pages(tokens: int) -> int:
+    return tokens + -tokens % PAGE_SIZE
