@@ -13,11 +13,13 @@ def public_names(thing):
 
 def test_the_package_exports_the_client_and_the_errors():
     assert sorted(xinf.__all__) == [
+        "AuthenticationError",
         "ConflictError",
         "InvalidRequestError",
         "LaunchError",
         "NotFoundError",
         "OverloadedError",
+        "PermissionDeniedError",
         "RESTfulClient",
         "RequestTooLargeError",
         "UnavailableError",

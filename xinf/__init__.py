@@ -6,11 +6,13 @@ The client loads on first use, so that the command line and the model processes 
 from typing import TYPE_CHECKING, Any
 
 from xinf.errors import (
+    AuthenticationError,
     ConflictError,
     InvalidRequestError,
     LaunchError,
     NotFoundError,
     OverloadedError,
+    PermissionDeniedError,
     RequestTooLargeError,
     UnavailableError,
     XinfError,
@@ -20,11 +22,13 @@ if TYPE_CHECKING:
     from xinf.client import RESTfulClient
 
 __all__ = [
+    "AuthenticationError",
     "ConflictError",
     "InvalidRequestError",
     "LaunchError",
     "NotFoundError",
     "OverloadedError",
+    "PermissionDeniedError",
     "RESTfulClient",
     "RequestTooLargeError",
     "UnavailableError",

@@ -3,8 +3,11 @@
 from typing import Any, ClassVar
 
 
-class XinfError(Exception):
-    """Anything that xinf can explain. `param` names the request field at fault."""
+class XinfError(RuntimeError):
+    """Anything that xinf can explain. `param` names the request field at fault.
+
+    It is a `RuntimeError` because that is what code written for Xinference's client catches.
+    """
 
     status: ClassVar[int] = 500
     type: ClassVar[str] = "server_error"
@@ -26,6 +29,20 @@ class InvalidRequestError(XinfError):
 
     status = 400
     type = "invalid_request_error"
+
+
+class AuthenticationError(XinfError):
+    """The key is missing, unknown or revoked."""
+
+    status = 401
+    type = "authentication_error"
+
+
+class PermissionDeniedError(XinfError):
+    """The caller may not do this."""
+
+    status = 403
+    type = "permission_error"
 
 
 class NotFoundError(XinfError):
@@ -72,6 +89,8 @@ class UnavailableError(XinfError):
 _SENT_BY_SERVER = (
     XinfError,
     InvalidRequestError,
+    AuthenticationError,
+    PermissionDeniedError,
     NotFoundError,
     ConflictError,
     RequestTooLargeError,

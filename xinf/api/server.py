@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _SHUTDOWN_SECONDS = 5
 
 
-def serve(host: str, port: int) -> None:
+def serve(host: str, port: int, *, with_worker: bool = True) -> None:
     """Serve until SIGINT or SIGTERM. No model process outlives this one."""
     # Listening comes before the slow imports, so that `xinf serve & xinf launch ...` just waits.
     with _listen(host, port) as listener, suppress(KeyboardInterrupt):
@@ -27,10 +27,10 @@ def serve(host: str, port: int) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         loop_factory = uvicorn.Config("", log_config=None).get_loop_factory()  # uvloop, if present
         with asyncio.Runner(loop_factory=loop_factory) as runner:
-            runner.run(_serve(listener))
+            runner.run(_serve(listener, host, with_worker))
 
 
-async def _serve(listener: socket.socket) -> None:
+async def _serve(listener: socket.socket, host: str, with_worker: bool) -> None:
     from xinf.api.app import create_app
     from xinf.cluster.actors import local_cluster
 
