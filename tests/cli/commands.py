@@ -57,7 +57,11 @@ class Terminal:
 def on_terminal(*arguments, env=os.environ):
     """The command, on a terminal of its own. Typing "\\x03" there is a real Ctrl-C."""
     ours, theirs = pty.openpty()
-    take_terminal = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+    take_terminal = (
+        "import os, signal, sys; os.login_tty(0);"
+        "signal.signal(signal.SIGINT, signal.SIG_DFL);"  # a background test run ignores it
+        "os.execv(sys.argv[1], sys.argv[1:])"
+    )
     command = [sys.executable, "-c", take_terminal, *XINF, *map(str, arguments)]
     with subprocess.Popen(command, stdin=theirs, env={**env, "TERM": "xterm"}) as process:
         os.close(theirs)
