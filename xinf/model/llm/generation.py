@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from xinf.engine.request import FinishReason, SamplingParams
+from xinf.model.llm.latency import Latency
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,3 +33,4 @@ class Ending:
     cached_tokens: int = 0
     completion_tokens: int = 0
     error: str | None = None
+    latency: Latency | None = None  # unless it ended before its first token

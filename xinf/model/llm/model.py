@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -11,6 +12,7 @@ from xinf.errors import InvalidRequestError
 from xinf.model.llm.backend import TokenEngine
 from xinf.model.llm.detokenizer import Detokenizer
 from xinf.model.llm.generation import Ending, GenerationRequest
+from xinf.model.llm.latency import TokenClock
 from xinf.model.llm.stops import StopMatcher
 from xinf.model.llm.tokenizer import Tokenizer
 from xinf.model.spec import ModelSpec
@@ -44,13 +46,16 @@ class _Answer:
     sink: Sink
     detokenizer: Detokenizer
     stops: StopMatcher
+    clock: TokenClock
     prompt_tokens: int
     cached_tokens: int = 0
     completion_tokens: int = 0
     unsent: list[str] = field(default_factory=list)
 
-    def advance(self, output: Output) -> FinishReason | None:
+    def advance(self, output: Output, now: float) -> FinishReason | None:
         """Take in one step's tokens. Returns the finish reason if the answer is complete."""
+        if output.token_ids:
+            self.clock.tick(now, len(output.token_ids))
         self.cached_tokens = max(self.cached_tokens, output.num_cached_tokens)
         has_stop_token = output.finish_reason == "stop" and bool(output.token_ids)
         for token_id in output.token_ids[:-1] if has_stop_token else output.token_ids:
@@ -71,7 +76,7 @@ class _Answer:
     def finish(self, reason: FinishReason, error: str | None) -> None:
         self.send()
         counts = self.prompt_tokens, self.cached_tokens, self.completion_tokens
-        self.sink.end(self.request.id, Ending(reason, *counts, error=error))
+        self.sink.end(self.request.id, Ending(reason, *counts, error, self.clock.latency))
 
 
 class LanguageModel:
@@ -93,7 +98,7 @@ class LanguageModel:
 
         def hand_over(outputs: list[Output]) -> None:
             if outputs:
-                loop.call_soon_threadsafe(self._on_outputs, outputs)
+                loop.call_soon_threadsafe(self._on_outputs, outputs, time.monotonic())
 
         engine.start(hand_over)
 
@@ -114,6 +119,7 @@ class LanguageModel:
         stop_ids = request.stop_token_ids
         if not request.ignore_eos:
             stop_ids |= self._tokenizer.stop_token_ids
+        clock = TokenClock(time.monotonic())
         try:
             self._engine.submit(
                 Request(request.id, prompt, request.sampling, request.max_tokens, stop_ids)
@@ -127,6 +133,7 @@ class LanguageModel:
             sink,
             Detokenizer(self._tokenizer.decode, continuing=() if is_chat else prompt),
             StopMatcher(request.stop + self._spec.stop if is_chat else request.stop),
+            clock,
             prompt_tokens=len(prompt),
         )
 
@@ -137,14 +144,14 @@ class LanguageModel:
     def stats(self) -> EngineStats:
         return self._engine.stats()
 
-    def _on_outputs(self, outputs: list[Output]) -> None:
+    def _on_outputs(self, outputs: list[Output], now: float) -> None:
         for output in outputs:
             answer = self._answers.get(output.request_id)
             if answer is None:  # it ended at a stop string, and the engine is a step behind
                 continue
             error = output.error
             try:
-                reason = answer.advance(output)
+                reason = answer.advance(output, now)
             except Exception as cause:  # one request's fault must not cost the others their step
                 logger.exception("Could not decode the output of %s", output.request_id)
                 reason, error = "error", f"Could not decode the model's output: {cause}"

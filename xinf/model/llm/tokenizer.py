@@ -16,13 +16,13 @@ _ALWAYS_COUNTED_CHARS = 2**19
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+    def __init__(self, folder: Path, spec: ModelSpec, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer  # brings torch, so only in a model's process
 
         unusable = LaunchError(f"{folder} has no usable tokenizer. Add its tokenizer.json.")
         try:
             self._stock: Any = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, local_files_only=True
+                folder, trust_remote_code=trust_remote_code, local_files_only=True
             )
             self._fast: Any = self._stock.backend_tokenizer
         except (ValueError, OSError, AttributeError) as error:
