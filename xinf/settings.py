@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from xinf.errors import XinfError
+
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 9997
 
@@ -30,3 +32,25 @@ def api_key() -> str | None:
 def cluster_key() -> str | None:
     """The key that signs actor traffic, when the operator chooses it."""
     return os.environ.get("XINF_CLUSTER_KEY") or None
+
+
+def allows_remote_code() -> bool:
+    """Whether a launch may set `trust_remote_code`."""
+    return os.environ.get("XINF_ALLOW_REMOTE_CODE", "").lower() in ("1", "true")
+
+
+def drain_seconds() -> float:
+    """How long running requests may take after SIGTERM. Under the 30 s that Kubernetes waits."""
+    return _seconds("XINF_DRAIN_SECONDS", 20)
+
+
+def stuck_seconds() -> float:
+    """How long one step of a model may take before it counts as stuck."""
+    return _seconds("XINF_STUCK_SECONDS", 120)
+
+
+def _seconds(variable: str, default: float) -> float:
+    value = os.environ.get(variable) or str(default)
+    if not value.replace(".", "", 1).isdecimal():
+        raise XinfError(f"{variable} should be a number of seconds, not {value!r}.")
+    return float(value)

@@ -44,18 +44,18 @@ class Store:
 
     def read(self, table: Table) -> dict[str, str]:
         """Every document, oldest first."""
-        with _explained(self.path):
+        with explained(self.path):
             return dict(self._database.execute(f"SELECT name, json FROM {table} ORDER BY rowid"))
 
     def put(self, table: Table, name: str, document: str | bytes) -> None:
         """On disk when this returns."""
         text = document if isinstance(document, str) else document.decode()
         upsert = f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET json = ?"
-        with _explained(self.path), self._database:
+        with explained(self.path), self._database:
             self._database.execute(upsert, (name, text, text))
 
     def delete(self, table: Table, name: str) -> None:
-        with _explained(self.path), self._database:
+        with explained(self.path), self._database:
             self._database.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
 
     def close(self) -> None:
@@ -70,7 +70,7 @@ class Store:
 
 def open_database(path: Path) -> sqlite3.Connection:
     """A connection to the file at the current schema. A file that is refused is left as it was."""
-    with _explained(path), ExitStack() as on_failure:
+    with explained(path), ExitStack() as on_failure:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():
             path.touch(mode=0o600)
@@ -101,7 +101,7 @@ def _migrate(database: sqlite3.Connection, path: Path) -> None:
 @contextmanager
 def _lock(path: Path) -> Iterator[None]:
     # A file of its own, since closing any descriptor of the database would drop SQLite's locks.
-    with _explained(path):
+    with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
     with open(descriptor) as file:
@@ -116,7 +116,7 @@ def _lock(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except (sqlite3.OperationalError, OSError) as error:  # no room, no permission, or busy
