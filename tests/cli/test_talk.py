@@ -62,11 +62,16 @@ def test_a_conversation_remembers_its_turns_until_it_is_cleared(expected):
 
 
 def test_ctrl_c_stops_a_reply_and_the_conversation_goes_on(served):
+    def generated():
+        return served.get("/v1/models/smol/stats").json()["generated_tokens"]
+
+    before = generated()
     with on_terminal("generate", "smol", "--temperature", 0) as terminal:
         terminal.read_until("> ")
         terminal.type("1, 2, 3, 4,\n")
         terminal.read_until("6, 7")
         terminal.type("\x03")
         terminal.read_until("> ")
+        assert generated() - before < 2000  # left alone, it counts until the context is full
         terminal.type("a, b, c, d,\n")
         terminal.read_until("f, g")

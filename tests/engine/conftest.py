@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.engine.tiny_models import save_tiny_model
 from tests.servers import SHARED_CACHE
@@ -7,6 +8,14 @@ from xinf.model.llm.transformers.verdicts import code_version
 
 # Tests also run kernels without loading an engine, which is what normally does this.
 keep_compiled_code_in(SHARED_CACHE / "kernels" / code_version())
+
+
+@pytest.fixture(autouse=True)
+def _restore_threads():
+    """Loading an engine sets the number for the whole process."""
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

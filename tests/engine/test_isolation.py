@@ -19,6 +19,7 @@ from tests.engine.tiny_models import CONTEXT, VOCAB_SIZE, save_tiny_model
 from xinf.engine.request import Request, SamplingParams
 from xinf.errors import InvalidRequestError
 from xinf.model.llm.transformers.packed import PackedRunner
+from xinf.model.llm.transformers.sampling import Sampler
 
 
 def test_a_seed_gives_the_same_tokens_alone_and_when_crowded_and_preempted(tiny_llama):
@@ -90,3 +91,21 @@ def test_a_request_that_cannot_run_never_reaches_a_batch(tiny_llama, request_, c
     with pytest.raises(InvalidRequestError, match=complaint):
         engine.submit(request_)
     assert engine.stats().waiting == 0
+
+
+def test_the_fused_step_gives_the_same_bits_under_any_load(tiny_llama, monkeypatch):
+    def logits_seen(**options):
+        engine, seen, perturb = load(tiny_llama, device="cpu", **options), set(), Sampler.perturb
+
+        def spy(sampler, logits):
+            seen.add(logits.numpy().tobytes())
+            perturb(sampler, logits)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Sampler, "perturb", spy)
+            generate(engine, random_requests(VOCAB_SIZE))
+        return seen
+
+    alone = logits_seen(max_num_seqs=1, enable_prefix_caching=False, num_threads=1)
+    assert len(alone) == sum(request.max_tokens for request in random_requests(VOCAB_SIZE))
+    assert logits_seen(**TIGHT, num_threads=3) == alone

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+_MAX_LAYERS = 10_000  # a config that claims more is refused for its size all the same
+
 
 @dataclass(frozen=True, slots=True)
 class Demand:
@@ -42,30 +44,34 @@ class Architecture:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
         fields = {**config, **(config.get("text_config") or {})}
-
-        def number(*names: str) -> int:
-            values = (fields.get(name) for name in names)
-            return next((value for value in values if type(value) is int and value > 0), 0)
-
-        heads = number("num_attention_heads", "n_head", "n_heads") or 1
-        if latent_width := number("kv_lora_rank"):
-            per_layer = latent_width + number("qk_rope_head_dim")
-        else:
-            is_multi_query = fields.get("multi_query") and not fields.get(
-                "new_decoder_architecture"
-            )
-            kv_heads = 1 if is_multi_query else number("num_key_value_heads", "num_kv_heads")
-            hidden_size = number("hidden_size", "n_embd", "n_embed", "d_model")
-            width = max(number("head_dim") or hidden_size // heads, number("global_head_dim"))
-            per_layer = 2 * (kv_heads or heads) * width
-        num_layers = number("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-        recurrent = [
-            kind in ("conv", "linear_attention") for kind in fields.get("layer_types") or ()
-        ]
-        num_layers -= sum(recurrent) + number("num_kv_shared_layers")
+        num_layers = _number(fields, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
+        num_layers = min(num_layers, _MAX_LAYERS) - _number(fields, "num_kv_shared_layers")
         dtype = fields.get("dtype") or fields.get("torch_dtype")
         return cls(
-            kv_values_per_token=max(num_layers, 0) * per_layer,
-            context_length=number("max_position_embeddings", "n_positions") or None,
+            kv_values_per_token=sum(_kv_values(fields, layer) for layer in range(num_layers)),
+            context_length=_number(fields, "max_position_embeddings", "n_positions") or None,
             bytes_per_value=2 if dtype in ("bfloat16", "float16") else 4,
         )
+
+
+def _kv_values(fields: Mapping[str, Any], layer: int) -> int:
+    kinds = fields.get("layer_types") or fields.get("layers_block_type") or []
+    kind = kinds[layer] if layer < len(kinds) else None
+    if kind in ("conv", "linear_attention", "mamba"):
+        return 0
+    exceptions = fields.get("per_layer_config") or {}
+    fields = {**fields, **next((v for k, v in exceptions.items() if int(k) == layer), {})}
+    if latent_width := _number(fields, "kv_lora_rank"):
+        return latent_width + _number(fields, "qk_rope_head_dim")
+    heads = _number(fields, "num_attention_heads", "n_head", "n_heads", "num_heads") or 1
+    is_multi_query = fields.get("multi_query") and not fields.get("new_decoder_architecture")
+    kv_heads = 1 if is_multi_query else _number(fields, "num_key_value_heads", "num_kv_heads")
+    width = _number(fields, "global_head_dim" if kind == "full_attention" else "", "head_dim")
+    hidden_size = _number(fields, "hidden_size", "n_embd", "n_embed", "d_model")
+    return 2 * (kv_heads or heads) * (width or hidden_size // heads)
+
+
+def _number(fields: Mapping[str, Any], *names: str) -> int:
+    """The first of these fields that holds a positive integer, or 0."""
+    values = (fields.get(name) for name in names)
+    return next((value for value in values if type(value) is int and value > 0), 0)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from xinf.engine.cores import sharing_cores
 from xinf.engine.engine import Engine, EngineInfo
 from xinf.engine.options import PAGE_SIZE, EngineOptions
 from xinf.engine.page_pool import PagePool
@@ -67,10 +68,12 @@ def _load(folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int |
     if context_length < family.context_length:
         logger.warning("The context is cut to %d tokens, which is all that fits.", context_length)
     limits = Limits(context_length, options.max_num_seqs, budget, options.max_queued_requests)
-    executor = ModelExecutor(choice.runner)
+    executor: Executor = ModelExecutor(choice.runner)
     _warm_up(
         executor, Scheduler(PagePool(choice.num_pages, PAGE_SIZE, cache_prefixes=False), limits)
     )
+    if device.type == "cpu" and not options.num_threads:
+        executor = sharing_cores(executor, torch.get_num_threads(), torch.set_num_threads)
     cache_prefixes = choice.shares_prefixes and options.enable_prefix_caching
     pool = PagePool(choice.num_pages, PAGE_SIZE, cache_prefixes=cache_prefixes)
     summary = f"{choice.name}, {kernels.name}"

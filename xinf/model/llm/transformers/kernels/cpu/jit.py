@@ -23,7 +23,7 @@ OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 
 
 def keep_compiled_code_in(folder: Path) -> None:
-    """Unless NUMBA_CACHE_DIR names another. Through the environment, which numba keeps rereading."""
+    """Unless the user has named another. numba keeps rereading the environment."""
     os.environ.setdefault("NUMBA_CACHE_DIR", str(folder))
     config.reload_config()
 

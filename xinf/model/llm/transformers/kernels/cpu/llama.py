@@ -20,7 +20,6 @@ class FusedLlama:
         if model.config.hidden_act != "silu":
             raise ValueError(f"the activation is {model.config.hidden_act}, not silu")
         self._decoder, self._head = model.model, model.lm_head
-        self._parts = torch.get_num_threads()
         attn, mlp = self._decoder.layers[0].self_attn, self._decoder.layers[0].mlp
         self._head_width = attn.head_dim
 
@@ -33,7 +32,8 @@ class FusedLlama:
         self._keys, self._values = buffers(attn.k_proj.out_features)
         self._gate, self._up = buffers(mlp.up_proj.out_features)
         self._cos, self._sin = buffers(attn.head_dim)
-        self._scratch = attention.scratch_for(pages[0], self._heads(self._queries), self._parts)
+        heads, threads = self._heads(self._queries), torch.get_num_threads()
+        self._scratch = attention.scratch_for(pages[0], heads, threads)
         self._program = Program(
             *(
                 stage
@@ -47,7 +47,8 @@ class FusedLlama:
         self._hidden[:rows] = embedded = self._decoder.embed_tokens(batch.tokens)
         cos, sin = self._decoder.rotary_emb(embedded, batch.positions[None])
         self._cos[:rows], self._sin[:rows] = cos[0], sin[0]
-        self._program.run(attention.describe(batch, self._parts))
+        parts = min(torch.get_num_threads(), len(self._scratch))
+        self._program.run(attention.describe(batch, parts))
         logits: Tensor = self._head(self._decoder.norm(self._hidden[batch.logit_rows]))
         return logits
 

@@ -41,18 +41,9 @@ def multiply_tile(
     upcoming_stride: int,  # moving on by so many bytes for each row of the panel
 ) -> None:
     _tile(
-        a,
-        a_stride,
-        panel,
-        panel_stride,
-        out,
-        out_stride,
-        rows,
-        depth,
-        add,
-        upcoming,
-        upcoming_stride,
-    )
+        a, a_stride, panel, panel_stride, out, out_stride,
+        rows, depth, add, upcoming, upcoming_stride,
+    )  # fmt: skip
 
 
 @intrinsic
