@@ -19,6 +19,11 @@ def cache_dir() -> Path:
     return home() / "cache"
 
 
+def logs_dir() -> Path:
+    """What the model processes of this host have printed."""
+    return home() / "logs"
+
+
 def endpoint() -> str:
     """Where clients look for the server."""
     return os.environ.get("XINF_ENDPOINT") or f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
@@ -47,6 +52,29 @@ def drain_seconds() -> float:
 def stuck_seconds() -> float:
     """How long one step of a model may take before it counts as stuck."""
     return _seconds("XINF_STUCK_SECONDS", 120)
+
+
+def freeze_seconds() -> float:
+    """How long a model's process may be silent before it counts as frozen."""
+    return _seconds("XINF_FREEZE_SECONDS", 20)
+
+
+def cluster_tls() -> tuple[str, str, str] | None:
+    """The files of this host's certificate, its private key and the cluster's authority."""
+    names = [f"XINF_CLUSTER_TLS_{part}" for part in ("CERT", "KEY", "CA")]
+    certificate, key, authority = (os.environ.get(name, "") for name in names)
+    missing = [name for name in names if not os.environ.get(name)]
+    if missing and missing != names:
+        raise XinfError(f"TLS between hosts needs three files. Set {' and '.join(missing)} too.")
+    return None if missing else (certificate, key, authority)
+
+
+def spare_process() -> str:
+    """When a worker keeps a process with its imports done: auto, always or never."""
+    policy = os.environ.get("XINF_SPARE_PROCESS") or "auto"
+    if policy not in ("auto", "always", "never"):
+        raise XinfError(f"XINF_SPARE_PROCESS should be auto, always or never, not {policy!r}.")
+    return policy
 
 
 def _seconds(variable: str, default: float) -> float:

@@ -99,6 +99,7 @@ def _move_home(home: Path) -> None:
     """Keep only the cache, so that a model's kernels are compiled and checked once."""
     cache = settings.cache_dir()
     os.environ["XINF_HOME"] = str(home)
+    os.environ["XINF_SPARE_PROCESS"] = "never"  # it runs one model, once
     with suppress(OSError):
         cache.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         cache.mkdir(exist_ok=True)

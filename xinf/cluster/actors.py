@@ -1,7 +1,8 @@
-"""The supervisor and the worker as xoscar actors, and both of them on one machine."""
+"""The supervisor and the worker as xoscar actors, and the supervisor's process."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
@@ -9,21 +10,33 @@ import xoscar as xo
 
 from xinf import settings
 from xinf.cluster.gateway import Gateway
-from xinf.cluster.key import load_or_create_key
+from xinf.cluster.hardware import Hardware
+from xinf.cluster.joining import Doorman
+from xinf.cluster.key import cluster_key
 from xinf.cluster.processes import ModelProcesses
+from xinf.cluster.state import WorkerReport
+from xinf.cluster.store import Store
 from xinf.cluster.supervisor import Supervisor
-from xinf.cluster.transport import Shell, connect, create_pool
+from xinf.cluster.transport import Shell, connect, create_pool, port_of
 from xinf.cluster.worker import Worker
+
+logger = logging.getLogger(__name__)
 
 SUPERVISOR = "supervisor"
 WORKER = "worker"
+LOOPBACK = "127.0.0.1"
+EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
-class _RunningShell(Shell):
+class RunningActor(Shell):
     """Keeps the inner object's `run()` going for as long as the actor exists."""
+
+    def __init__(self, inner: Supervisor | Worker) -> None:
+        self.inner = inner
 
     async def __post_create__(self) -> None:
         self._running = asyncio.create_task(self.inner.run())
+        self._running.add_done_callback(_log_failure)
 
     async def __pre_destroy__(self) -> None:
         self._running.cancel()
@@ -31,29 +44,49 @@ class _RunningShell(Shell):
             await self._running
 
 
-class SupervisorActor(_RunningShell):
-    def __init__(self) -> None:
-        self.inner = Supervisor(lambda address: connect(Worker, address, WORKER))
+@asynccontextmanager
+async def serving(pool: Any, uid: str, inner: Supervisor | Worker) -> AsyncIterator[None]:
+    actor = await xo.create_actor(RunningActor, inner, address=pool.external_address, uid=uid)
+    try:
+        yield
+    finally:
+        await xo.destroy_actor(actor)
 
 
-class WorkerActor(_RunningShell):
-    def __init__(self, pool: Any, supervisor_address: str) -> None:
-        supervisor = connect(Supervisor, supervisor_address, SUPERVISOR)
-        spawn = ModelProcesses(pool).spawn
-        self.inner = Worker(pool.external_address, supervisor.report, spawn, settings.cache_dir())
+def build_worker(
+    address: str, listen_host: str, send_report: Callable[[WorkerReport], Awaitable[None]]
+) -> Worker:
+    processes = ModelProcesses(listen_host, address.rpartition(":")[0], settings.freeze_seconds())
+    return Worker(address, send_report, processes, Hardware())
 
 
 @asynccontextmanager
-async def local_cluster() -> AsyncIterator[Gateway]:
-    """A supervisor and one worker in this process. They talk as they would across hosts."""
-    key = settings.cluster_key() or load_or_create_key(settings.home())
+async def local_cluster(host: str = LOOPBACK, with_worker: bool = True) -> AsyncIterator[Gateway]:
+    """A supervisor in this process, and perhaps a worker. They talk as they would across hosts."""
+    if with_worker and settings.cluster_key() is None:
+        host = LOOPBACK  # nobody has asked for other hosts
+    key = cluster_key()
     async with AsyncExitStack() as stack:
-        pool = await create_pool("127.0.0.1", key)
+        store = stack.enter_context(Store(settings.home() / "state.db"))
+        pool = await create_pool(host, key)
         stack.push_async_callback(pool.stop)
-        address = pool.external_address
-        supervisor = await xo.create_actor(SupervisorActor, address=address, uid=SUPERVISOR)
-        stack.push_async_callback(xo.destroy_actor, supervisor)
-        worker = await xo.create_actor(WorkerActor, pool, address, address=address, uid=WORKER)
-        stack.push_async_callback(xo.destroy_actor, worker)
+        port, named_host = port_of(pool), None if host in EVERY_ADDRESS else host
         # No timeout: a launch takes as long as its download.
-        yield Gateway(connect(Supervisor, address, SUPERVISOR, timeout=None))
+        supervisor = connect(Supervisor, pool.external_address, SUPERVISOR, timeout=None)
+        # The worker ends after the supervisor, which would take its replicas' end for a loss.
+        worker_stack = await stack.enter_async_context(AsyncExitStack())
+        inner = Supervisor(lambda address: connect(Worker, address, WORKER), store)
+        await stack.enter_async_context(serving(pool, SUPERVISOR, inner))
+        if with_worker:
+            own_host = named_host or ("::1" if host == "::" else LOOPBACK)
+            worker = build_worker(f"{own_host}:{port}", own_host, inner.report)
+            await worker_stack.enter_async_context(serving(pool, WORKER, worker))
+            await inner.report(worker.report())  # so that the first request finds a worker
+        gateway = Gateway(supervisor)
+        gateway.doorman = Doorman(key, named_host, port)
+        yield gateway
+
+
+def _log_failure(task: asyncio.Task[None]) -> None:
+    if not task.cancelled() and task.exception() is not None:
+        logger.critical("An actor's loop has ended.", exc_info=task.exception())

@@ -5,7 +5,12 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from xinf import settings
 from xinf.errors import XinfError
+
+
+def cluster_key() -> str:
+    return settings.cluster_key() or load_or_create_key(settings.home())
 
 
 def load_or_create_key(home: Path) -> str:

@@ -42,6 +42,13 @@ class Outbox:
         self._last_heard = self._loop.time()
         self._lease_timer: asyncio.TimerHandle | None = None
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether the caller still wants something. It may never collect a request it dropped."""
+        uncollected = any(ending.reason != "abort" for ending in self._endings.values())
+        holds_lease = self._loop.time() < self._last_heard + self._lease_seconds
+        return bool(self._live) or (uncollected and holds_lease)
+
     def open(self, request_id: str) -> None:
         self._live.add(request_id)
         self._unstarted.add(request_id)

@@ -2,43 +2,74 @@
 
 import asyncio
 import gc
+import importlib
 import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from xinf.cluster.outbox import Batch, Outbox
 from xinf.cluster.state import Launch
 from xinf.engine.engine import EngineStats
-from xinf.errors import LaunchError, XinfError
+from xinf.errors import LaunchError, UnavailableError, XinfError
 from xinf.model.llm.backend import LLMBackend
 from xinf.model.llm.generation import GenerationRequest
 from xinf.model.llm.model import LanguageModel, ModelInfo
 from xinf.model.llm.tokenizer import Tokenizer
+from xinf.model.memory import Grant
 
 logger = logging.getLogger(__name__)
 
-_HEARTBEAT_SECONDS = 5
+_DRAIN_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class LoadOrder:
+    launch: Launch
+    folder: Path
+    cache_dir: Path
+    grant: Grant
+    visible_devices: str  # for CUDA_VISIBLE_DEVICES
 
 
 class Replica:
-    _loading: asyncio.Task[LanguageModel]
+    """The worker always has a call open here, so it learns of a crash at once."""
 
     def __init__(self) -> None:
         self._outboxes: dict[str, Outbox] = {}
+        self._importing: asyncio.Task[None] | None = None
+        self._loading: asyncio.Task[LanguageModel] | None = None
+        self._is_draining = False
 
-    async def load(self, launch: Launch, folder: Path, cache_dir: Path) -> None:
-        """Start loading. `wait_loaded` tells how it went."""
-        self._loading = asyncio.create_task(_load(launch, folder, cache_dir))
+    def preload(self, modules: Sequence[str]) -> None:
+        """Start the imports that a load will need."""
+        if self._loading is None:
+            self._importing = asyncio.create_task(asyncio.to_thread(_import, modules))
 
-    async def wait_loaded(self) -> ModelInfo | None:
-        """`None` if it is still loading after a few seconds. Raises if loading failed."""
-        await asyncio.wait([self._loading], timeout=_HEARTBEAT_SECONDS)
+    async def load(self, order: LoadOrder, wait_seconds: float) -> ModelInfo | None:
+        """`None` if it is still loading after the wait: ask again. Raises if loading failed."""
+        if self._loading is None:
+            self._loading = asyncio.create_task(_load(order, self._importing))
+        await asyncio.wait([self._loading], timeout=wait_seconds)
         return self._model.info if self._loading.done() else None
 
-    async def heartbeat(self) -> None:
-        """The worker always has one of these open, so it learns of a crash at once."""
-        await asyncio.sleep(_HEARTBEAT_SECONDS)
+    async def heartbeat(self, wait_seconds: float) -> float:
+        """How long the model's present step has run."""
+        await asyncio.sleep(wait_seconds)
+        return self._model.stats().step_seconds
+
+    async def drain(self) -> bool:
+        """Refuse new requests. True once the others have ended and their output has left."""
+        self._is_draining = True
+        is_done = not any(outbox.is_awaited for outbox in self._outboxes.values())
+        await asyncio.sleep(_DRAIN_POLL_SECONDS)  # in which the last batch is sent
+        return is_done
 
     async def submit(self, caller: str, request: GenerationRequest) -> None:
+        if self._is_draining:
+            raise UnavailableError("This replica of the model is stopping.")
         outbox = self._outbox(caller)
         outbox.open(request.id)
         try:
@@ -58,6 +89,7 @@ class Replica:
 
     @property
     def _model(self) -> LanguageModel:
+        assert self._loading is not None
         return self._loading.result()
 
     def _outbox(self, caller: str) -> Outbox:
@@ -66,13 +98,25 @@ class Replica:
         return self._outboxes[caller]
 
 
-async def _load(launch: Launch, folder: Path, cache_dir: Path) -> LanguageModel:
+def _import(modules: Sequence[str]) -> None:
+    gc.disable()  # until the load is done
+    for module in modules:
+        with suppress(Exception):  # the load meets the same error, and reports it
+            importlib.import_module(module)
+
+
+async def _load(order: LoadOrder, importing: asyncio.Task[None] | None) -> LanguageModel:
+    launch, folder = order.launch, order.folder
     assert isinstance(launch.backend, LLMBackend)
+    if importing is not None:
+        await importing
+    os.environ["CUDA_VISIBLE_DEVICES"] = order.visible_devices
+    logger.info("Loading %s from %s", launch.uid, folder)
     # Loading makes a million objects that live for ever. Scanning them costs a second now, and
     # would later pause every stream at each full collection.
     gc.disable()
     try:
-        engine = await asyncio.to_thread(launch.backend.load, folder, cache_dir)
+        engine = await asyncio.to_thread(launch.backend.load, folder, order.cache_dir, order.grant)
         tokenizer = await asyncio.to_thread(Tokenizer, folder, launch.spec)
     except XinfError:
         raise

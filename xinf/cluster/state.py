@@ -89,3 +89,4 @@ class WorkerReport:
     host: str  # the same for workers that share a machine, and so its memory
     devices: tuple[Device, ...] = ()
     replicas: tuple[ReplicaStatus, ...] = ()
+    is_leaving: bool = False  # it is draining, takes no more replicas, and then exits

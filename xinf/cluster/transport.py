@@ -1,21 +1,27 @@
 """Calls between processes, over xoscar. Callers see typed objects and xinf's own errors."""
 
+import asyncio
 import logging
 import os
+import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar, cast
 
 import xoscar as xo
+from xoscar.backends.router import Router
 from xoscar.serialization.torch import TorchTensorSerializer
 
+from xinf import settings
+from xinf.cluster.tls import require_tls
 from xinf.errors import UnavailableError, XinfError
 
 logger = logging.getLogger(__name__)
 
 CALL_SECONDS = 30.0  # a peer that is silent for this long is frozen
+NO_ANSWER = "no_answer"  # the code of the error that says so
 
 T = TypeVar("T")
 
@@ -25,14 +31,43 @@ with suppress(KeyError):
 
 
 async def create_pool(host: str, key: str) -> Any:
-    """This process's actor pool, on a free port. It and its sub-pools refuse unsigned frames."""
+    """This process's actor pool, on a free port. It refuses unsigned frames."""
     os.environ["XOSCAR_AUTH_KEY"] = key
-    return await xo.create_actor_pool(
-        f"{host}:0",
-        n_process=0,
-        auto_recover=False,  # it has no back-off; the reconcile loop restarts replicas
-        enable_internal_addresses=[False],  # no Unix sockets, which outlive a kill -9
-    )
+    if files := settings.cluster_tls():
+        require_tls(*files)
+    Router.set_instance(_Router([], None))
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, 0)
+        _, (address, *_) = min((entry[0], entry[4]) for entry in found)  # IPv4, if it has one
+        return await xo.create_actor_pool(
+            f"{address}:0",
+            n_process=0,
+            auto_recover=False,
+            enable_internal_addresses=[False],  # no Unix sockets, which outlive a kill -9
+        )
+    except OSError as error:
+        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        raise XinfError(
+            f"Cannot listen on {host}: {reason}. Give --host an address of this machine."
+        ) from error
+
+
+def port_of(pool: Any) -> int:
+    return int(pool.external_address.rpartition(":")[2])
+
+
+class _Router(Router):  # type: ignore[misc]
+    """xoscar connects under one lock per router, so one silent host would hold up every call."""
+
+    async def get_client(self, external_address: str, **options: Any) -> Any:
+        if self.get_internal_address(external_address):
+            return await super().get_client(external_address, **options)
+        return await _router_for(external_address).get_client(external_address, **options)
+
+
+@lru_cache(maxsize=16384)
+def _router_for(address: str) -> Any:
+    return Router([], None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,12 +108,17 @@ class _Proxy:
         return partial(self._call, method)
 
     async def _call(self, method: str, *args: Any) -> Any:
-        try:
-            # Not asyncio.wait_for, which waits for a frozen peer to confirm the cancellation.
-            result = await xo.wait_for(self._send(method, args), self._timeout)
-        except TimeoutError:
+        # Not asyncio.wait_for, which waits for a frozen peer to confirm the cancellation.
+        call = asyncio.create_task(self._send(method, args))
+        # In two halves, so that a pause of this process is not taken for the peer's silence.
+        half = None if self._timeout is None else self._timeout / 2
+        await asyncio.wait([call], timeout=half)
+        if not call.done():
+            await asyncio.wait([call], timeout=half)
+        if call.cancel():
             silence = f"{self._title} did not answer within {self._timeout:g} seconds."
-            raise UnavailableError(silence) from None
+            raise UnavailableError(silence, code=NO_ANSWER)
+        result = call.result()
         if isinstance(result, _Raised):
             raise result.error
         return result
@@ -86,6 +126,8 @@ class _Proxy:
     async def _send(self, method: str, args: tuple[Any, ...]) -> Any:
         try:
             return await self._ref.call(method, *args)
+        except ssl.SSLError as error:
+            return _Raised(UnavailableError(f"{self._title} failed the TLS handshake: {error}"))
         except (xo.ServerClosed, xo.ActorNotExist, OSError):
             return _Raised(UnavailableError(f"{self._title} was stopped or has crashed."))
         except Exception as error:

@@ -3,23 +3,25 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
-from xinf.cluster.replica import Replica
-from xinf.cluster.state import Launch, ReplicaStatus, WorkerReport
-from xinf.errors import LaunchError, XinfError
-from xinf.model.download import fetch
+from xinf import settings
+from xinf.cluster.hardware import Hardware
+from xinf.cluster.keeper import Keeper
+from xinf.cluster.logs import LaunchLog
+from xinf.cluster.processes import ModelProcesses
+from xinf.cluster.state import Assignment, Launch, ReplicaStatus, WorkerReport
+from xinf.errors import UnavailableError, XinfError
+from xinf.model.backends import all_backends
+from xinf.model.download import survey
+from xinf.model.memory import Footprint
 
 logger = logging.getLogger(__name__)
 
-_REPORT_SECONDS = 5
-
-# Starts a process under a replica id, yields its address and its replica, and then kills it.
-Spawn = Callable[[str], AbstractAsyncContextManager[tuple[str, Replica]]]
+_REPORT_SECONDS = 2
+_SPARE_SECONDS = 0.5
 
 
 class Worker:
@@ -27,90 +29,120 @@ class Worker:
         self,
         address: str,
         send_report: Callable[[WorkerReport], Awaitable[None]],
-        spawn: Spawn,
-        cache_dir: Path,
+        processes: ModelProcesses,
+        hardware: Hardware,
     ) -> None:
         self._address = address
         self._send_report = send_report
-        self._spawn = spawn
-        self._cache_dir = cache_dir
-        self._replicas: dict[str, ReplicaStatus] = {}
-        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._processes = processes
+        self._hardware = hardware
+        self._incarnation = uuid4().hex
         self._version = 0
+        self._keepers: dict[str, Keeper] = {}  # by replica id
         self._changed = asyncio.Event()
+        self._is_leaving = False
+        self._spare_policy = settings.spare_process()
+        self._spare_modules: tuple[str, ...] | None = None  # `None` while no spare is wanted
+        if self._spare_policy == "always":
+            self._spare_modules = all_backends()[0].preload
+        settings.stuck_seconds()  # a bad value should stop the worker now, and not a model later
 
     async def run(self) -> None:
-        """Report on every change, and every few seconds without one. Replicas end with this."""
+        """Replicas carry on while the supervisor is away, and end with this."""
         try:
-            while True:
-                self._changed.clear()
-                try:
-                    await self._send_report(self._report())
-                except XinfError as error:
-                    logger.warning("Could not report to the supervisor: %s", error)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_REPORT_SECONDS):
-                        await self._changed.wait()
+            async with asyncio.TaskGroup() as loops:
+                loops.create_task(self._keep_reporting())
+                loops.create_task(self._keep_a_spare())
         finally:
-            for replica_id in self._tasks:
-                await self.stop_replica(replica_id)
-            await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+            await self.leave(drain_seconds=0)
 
-    async def start_replica(self, launch: Launch) -> WorkerReport:
+    async def start_replica(self, assignment: Assignment) -> WorkerReport:
         """Returns at once. Asking twice starts one replica."""
-        if all(replica.launch_id != launch.id for replica in self._replicas.values()):
-            replica_id = uuid4().hex
-            self._replicas[replica_id] = ReplicaStatus(replica_id, launch.id)
-            task = self._tasks[replica_id] = asyncio.create_task(self._keep(replica_id, launch))
-            task.add_done_callback(lambda _: self._forget(replica_id))
-        return self._report()
+        if self._is_leaving:
+            raise UnavailableError(f"The worker at {self._address} is shutting down.")
+        replica_id, launch = assignment.replica_id, assignment.launch
+        if replica_id not in self._keepers:
+            keeper = Keeper(assignment, self._processes, self._hardware, self._changed.set)
+            keeper.task.add_done_callback(lambda _: self._forget(replica_id))
+            self._keepers[replica_id] = keeper
+            if launch.idle_timeout is not None and self._spare_policy != "never":
+                self._spare_modules = launch.backend.preload
+        return self.report()
 
-    async def stop_replica(self, replica_id: str) -> WorkerReport:
+    async def stop_replica(self, replica_id: str, drain_seconds: float) -> WorkerReport:
         """Returns at once. The replica leaves the reports when nothing of it is left."""
-        if (task := self._tasks.get(replica_id)) and not task.cancelling():
-            task.cancel()
-        return self._report()
+        if keeper := self._keepers.get(replica_id):
+            keeper.stop(drain_seconds)
+        return self.report()
 
-    async def _keep(self, replica_id: str, launch: Launch) -> None:
-        try:
-            await self._serve(replica_id, launch)
-        except Exception as cause:
-            if self._replicas[replica_id].stage == "ready":
-                # Dropping out of the reports is enough for the supervisor to order another.
-                logger.error("Lost %s: %s", launch.uid, cause)
-                return
-            if isinstance(cause, XinfError):
-                logger.error("Could not launch %s: %s", launch.uid, cause)
-                error = cause
-            else:
-                logger.exception("Could not launch %s", launch.uid)
-                error = LaunchError(f"{type(cause).__name__}: {cause}")
-            self._update(replica_id, stage="failed", error=error)
-            await asyncio.Future()  # stay in the reports until the supervisor has seen it
+    async def measure(self, launch: Launch) -> Footprint:
+        files = await survey(launch.spec.source)
+        return launch.backend.footprint(files.config, files.weight_bytes)
 
-    async def _serve(self, replica_id: str, launch: Launch) -> None:
-        def on_progress(done: int, total: int) -> None:
-            self._update(replica_id, stage="downloading", bytes_done=done, bytes_total=total)
+    async def logs(self, launch_id: str, lines: int) -> str:
+        return await asyncio.to_thread(LaunchLog(settings.logs_dir(), launch_id).tail, lines)
 
-        folder = await fetch(launch.spec.source, on_progress)
-        self._update(replica_id, stage="loading")
-        async with self._spawn(replica_id) as (address, replica):
-            await replica.load(launch, folder, self._cache_dir)
-            while (info := await replica.wait_loaded()) is None:
-                pass
-            self._update(replica_id, stage="ready", address=address, info=info)
-            logger.info("%s is ready on %s: %s", launch.uid, info.device, info.summary)
-            while True:
-                await replica.heartbeat()
-
-    def _update(self, replica_id: str, **changes: Any) -> None:
-        self._replicas[replica_id] = replace(self._replicas[replica_id], **changes)
+    async def leave(self, drain_seconds: float) -> None:
+        """Take no more replicas, and return when the present ones have drained."""
+        self._is_leaving = True
         self._changed.set()
+        for keeper in self._keepers.values():
+            keeper.stop(drain_seconds)
+        await self._processes.drop_spare()
+        if tasks := [keeper.task for keeper in self._keepers.values()]:
+            await asyncio.wait(tasks)
+
+    def report(self) -> WorkerReport:
+        self._version += 1
+        return WorkerReport(
+            self._address,
+            self._incarnation,
+            self._version,
+            host=self._address.rpartition(":")[0],
+            devices=self._hardware.devices(),
+            replicas=tuple(self._measured(keeper.status) for keeper in self._keepers.values()),
+            is_leaving=self._is_leaving,
+        )
+
+    async def _keep_reporting(self) -> None:
+        complaint = None
+        while True:
+            self._changed.clear()
+            try:
+                await self._send_report(self.report())
+            except XinfError as error:
+                if error.message != complaint:
+                    logger.warning("Cannot report to the supervisor. Trying on. %s", error)
+                complaint = error.message
+            else:
+                if complaint is not None:
+                    logger.info("The supervisor is back.")
+                complaint = None
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_REPORT_SECONDS):
+                    await self._changed.wait()
+
+    async def _keep_a_spare(self) -> None:
+        """Its imports take a core for seconds, so they wait until no model is loading."""
+        while True:
+            was_quiet = self._is_quiet()
+            await asyncio.sleep(_SPARE_SECONDS)
+            if self._spare_modules is not None and was_quiet and self._is_quiet():
+                try:
+                    await self._processes.refill_spare(self._spare_modules)
+                except OSError as error:
+                    logger.warning("Could not start a spare process: %s", error)
+
+    def _is_quiet(self) -> bool:
+        stages = (keeper.status.stage for keeper in self._keepers.values())
+        return not self._is_leaving and "loading" not in stages
+
+    def _measured(self, status: ReplicaStatus) -> ReplicaStatus:
+        if status.pid is None:
+            return status
+        used_bytes = self._hardware.used_bytes(status.pid, status.assignment.gpus)
+        return replace(status, used_bytes=used_bytes)
 
     def _forget(self, replica_id: str) -> None:
-        del self._replicas[replica_id], self._tasks[replica_id]
+        del self._keepers[replica_id]
         self._changed.set()
-
-    def _report(self) -> WorkerReport:
-        self._version += 1
-        return WorkerReport(self._address, self._version, tuple(self._replicas.values()))

@@ -8,21 +8,52 @@ import asyncio
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from xinf.errors import LaunchError, error_from_response
 from xinf.model.spec import HubRepo
 
 _GRACE_SECONDS = 3  # for the child to delete its partial file
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the first kind that a model has
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """What a memory estimate needs to know of a model's files."""
+
+    config: dict[str, Any]
+    weight_bytes: int
 
 
 async def fetch(source: HubRepo | Path, on_progress: Callable[[int, int], None]) -> Path:
     """Return the model's folder. `on_progress` gets the bytes done and the bytes in all."""
     if isinstance(source, Path):
         return source
-    return await asyncio.to_thread(find_cached, source) or await _download(source, on_progress)
+    if folder := await asyncio.to_thread(find_cached, source):
+        return folder
+    return Path((await _ask_hub("download", source, on_progress))["folder"])
+
+
+async def survey(source: HubRepo | Path) -> Survey:
+    """Downloads no weights, and asks the hub only about a model that is not cached."""
+    folder = source if isinstance(source, Path) else await asyncio.to_thread(find_cached, source)
+    if folder is not None:
+        return await asyncio.to_thread(_survey_folder, folder)
+    assert isinstance(source, HubRepo)
+    found = await _ask_hub("survey", source, lambda *_: None)
+    return Survey(_read_config(Path(found["folder"])), found["weight_bytes"])
+
+
+def weight_files(names: Iterable[str]) -> list[str]:
+    """One copy of the weights, of the files at a model's top level."""
+    names = sorted(name for name in names if "/" not in name)
+    kinds = ([name for name in names if fnmatch(name, pattern)] for pattern in _WEIGHTS)
+    return next(filter(None, kinds), [])
 
 
 def find_cached(repo: HubRepo) -> Path | None:
@@ -50,9 +81,32 @@ def has_all_weights(folder: Path) -> bool:
     return False
 
 
-async def _download(repo: HubRepo, on_progress: Callable[[int, int], None]) -> Path:
+def _survey_folder(folder: Path) -> Survey:
+    try:
+        names = weight_files(path.name for path in folder.iterdir())
+        weight_bytes = sum((folder / name).stat().st_size for name in names)
+    except OSError as error:
+        raise LaunchError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return Survey(_read_config(folder), weight_bytes)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    try:
+        config = json.loads(path.read_bytes())
+    except OSError as error:
+        raise LaunchError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise LaunchError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(config, dict):
+        raise LaunchError(f"{path} should hold a JSON object.")
+    return config
+
+
+async def _ask_hub(job: str, repo: HubRepo, on_progress: Callable[[int, int], None]) -> Any:
     child = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "xinf.model.downloader", repo.id, repo.revision or "main"),
+        *(sys.executable, "-P", "-m", "xinf.model.downloader"),
+        *(job, repo.id, repo.revision or "main"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
@@ -65,8 +119,8 @@ async def _download(repo: HubRepo, on_progress: Callable[[int, int], None]) -> P
             match json.loads(line):
                 case {"done": done, "total": total}:
                     on_progress(done, total)
-                case {"folder": folder}:
-                    return Path(folder)
+                case {"result": result}:
+                    return result
                 case {"status": status, "body": body}:
                     raise error_from_response(status, body)
         raise LaunchError(f"The download of {repo.id} died with exit code {await child.wait()}.")

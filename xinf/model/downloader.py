@@ -15,9 +15,9 @@ from huggingface_hub import HfApi, RepoFile, hf_hub_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from xinf.errors import LaunchError, NotFoundError, XinfError
+from xinf.model.download import weight_files
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the first kind that the repository has
 
 
 def needed_files(names: Iterable[str]) -> list[str]:
@@ -27,13 +27,28 @@ def needed_files(names: Iterable[str]) -> list[str]:
     """
     names = sorted(name for name in names if "/" not in name)
     small = [name for name in names if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)]
-    for pattern in _WEIGHTS:
-        if weights := [name for name in names if fnmatch(name, pattern)]:
-            return small + weights
-    return []
+    weights = weight_files(names)
+    return small + weights if weights else []
 
 
-def download(repo_id: str, revision: str) -> Path:
+def survey(repo_id: str, revision: str) -> dict[str, object]:
+    folder, sizes = _begin(repo_id, revision)
+    return {"folder": str(folder), "weight_bytes": sum(sizes[n] for n in weight_files(sizes))}
+
+
+def download(repo_id: str, revision: str) -> dict[str, object]:
+    folder, sizes = _begin(repo_id, revision)
+    done, total = 0, sum(sizes.values())
+    for name, size in sizes.items():
+        _Meter.done, _Meter.of = done, total
+        hf_hub_download(repo_id, name, revision=folder.name, tqdm_class=cast(Any, _Meter))
+        done += size
+        _say(done=done, total=total)
+    return {"folder": str(folder)}
+
+
+def _begin(repo_id: str, revision: str) -> tuple[Path, dict[str, int]]:
+    """The model's folder with its config.json in it, and the sizes of the files that it needs."""
     tree = HfApi().list_repo_tree(repo_id, revision=revision)
     sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
     names = needed_files(sizes)
@@ -42,17 +57,9 @@ def download(repo_id: str, revision: str) -> Path:
             f"{repo_id} is not a transformers model: it needs a config.json, and weights as "
             "safetensors or PyTorch files."
         )
-    total = sum(sizes[name] for name in names)
-
     # Asking for one file by revision records its commit, which then pins all the others.
     folder = Path(hf_hub_download(repo_id, "config.json", revision=revision)).parent
-    done = 0
-    for name in names:
-        _Meter.done, _Meter.of = done, total
-        hf_hub_download(repo_id, name, revision=folder.name, tqdm_class=cast(Any, _Meter))
-        done += sizes[name]
-        _say(done=done, total=total)
-    return folder
+    return folder, {name: sizes[name] for name in names}
 
 
 class _Meter(AbstractContextManager["_Meter"]):
@@ -102,12 +109,12 @@ def _interrupt_when_stdin_closes() -> None:
     os.kill(os.getpid(), signal.SIGINT)
 
 
-def main(repo_id: str, revision: str) -> None:
+def main(job: str, repo_id: str, revision: str) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with suppress(KeyboardInterrupt, BrokenPipeError):
         threading.Thread(target=_interrupt_when_stdin_closes, daemon=True).start()
         try:
-            _say(folder=str(download(repo_id, revision)))
+            _say(result={"survey": survey, "download": download}[job](repo_id, revision))
         except Exception as cause:  # noqa: BLE001 - the parent shows it as the launch's failure
             error = _explain(cause, repo_id)
             _say(status=error.status, body=error.to_body())

@@ -1,0 +1,108 @@
+"""One replica's life on its worker: fetch, load, watch, drain. It never restarts anything."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from xinf import settings
+from xinf.cluster.hardware import Hardware
+from xinf.cluster.logs import LaunchLog
+from xinf.cluster.processes import ModelProcesses
+from xinf.cluster.replica import LoadOrder, Replica
+from xinf.cluster.state import Assignment, ReplicaStatus
+from xinf.errors import LaunchError, XinfError
+from xinf.model.download import fetch
+from xinf.model.memory import Grant
+
+logger = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 5
+
+
+class Keeper:
+    """All of it is one task, and cancelling that undoes whichever step it is in."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        processes: ModelProcesses,
+        hardware: Hardware,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.status = ReplicaStatus(assignment)
+        self._launch = assignment.launch
+        self._processes = processes
+        self._hardware = hardware
+        self._on_change = on_change
+        self._log = LaunchLog(settings.logs_dir(), assignment.launch.id)
+        self._replica: Replica | None = None  # while it serves
+        self._draining: asyncio.Task[None] | None = None
+        self.task = asyncio.create_task(self._keep())
+
+    def stop(self, drain_seconds: float) -> None:
+        """The task ends when nothing of the replica is left. Of two deadlines the earlier holds."""
+        if self._replica is None or drain_seconds <= 0:
+            self._cancel()
+            return
+        asyncio.get_running_loop().call_later(drain_seconds, self._cancel)
+        if self._draining is None:
+            self._update(stage="draining")
+            self._draining = asyncio.create_task(self._drain(self._replica))
+
+    async def _keep(self) -> None:
+        try:
+            await self._serve()
+        except XinfError as error:
+            failure = error
+        except Exception as cause:
+            logger.exception("Could not run %s", self._launch.uid)
+            failure = LaunchError(f"{type(cause).__name__}: {cause}")
+        logger.error("A replica of %s failed: %s", self._launch.uid, failure)
+        self._log.append(f"xinf: {failure.message.splitlines()[0]}\n".encode())
+        self._replica = None
+        if self._draining is None and not self.task.cancelling():
+            self._update(stage="failed", error=failure, pid=None)
+            await asyncio.Future()  # stay in the reports until the supervisor has seen it
+
+    async def _serve(self) -> None:
+        def on_progress(done: int, total: int) -> None:
+            self._update(stage="downloading", bytes_done=done, bytes_total=total)
+
+        assignment, launch = self.status.assignment, self._launch
+        folder = await fetch(launch.spec.source, on_progress)
+        grant = Grant(self._hardware.kind_of(assignment.gpus), assignment.kv_bytes)
+        visible_devices = self._hardware.visible_devices(assignment.gpus)
+        order = LoadOrder(launch, folder, settings.cache_dir(), grant, visible_devices)
+        wait = min(_HEARTBEAT_SECONDS, settings.freeze_seconds() / 4)
+        self._update(stage="loading")
+        async with self._processes.spawn(self._log) as process:
+            self._update(pid=process.pid)
+            address, replica = await self._processes.connect(process, assignment.replica_id)
+            while (info := await process.while_at_work(lambda: replica.load(order, wait))) is None:
+                pass
+            self._replica = replica
+            self._update(stage="ready", address=address, info=info)
+            logger.info("%s is ready on %s: %s", launch.uid, info.device, info.summary)
+            while (step_seconds := await replica.heartbeat(wait)) < settings.stuck_seconds():
+                pass
+            raise LaunchError(
+                f"The model's process was stuck: one step had run for {step_seconds:.0f} seconds. "
+                "If its steps are that slow, raise XINF_STUCK_SECONDS."
+            )
+
+    async def _drain(self, replica: Replica) -> None:
+        with suppress(XinfError):
+            while not await replica.drain():
+                pass
+        self._cancel()
+
+    def _cancel(self) -> None:
+        if not self.task.cancelling():
+            self.task.cancel()
+
+    def _update(self, **changes: Any) -> None:
+        self.status = replace(self.status, **changes)
+        self._on_change()
