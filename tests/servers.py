@@ -1,6 +1,8 @@
-"""A real `xinf serve` process for tests."""
+"""Real servers and workers for tests."""
 
 import os
+import re
+import signal
 import socket
 import subprocess
 import sys
@@ -42,32 +44,52 @@ def wait_until(condition, what, timeout=120):
     return value
 
 
-class Server:
-    """Runs for the length of a `with` block, on a free port, with `home` as its XINF_HOME."""
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
-    def __init__(self, home, env=None):
+
+class Daemon:
+    """An `xinf` command that runs for the length of a `with` block, with `home` as its XINF_HOME.
+
+    `prefix` is a command that runs it, such as `ip netns exec`.
+    """
+
+    def __init__(self, home, arguments, env=None, prefix=()):
         self.home = make_home(home)
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.command = [*prefix, sys.executable, "-m", "xinf", *arguments]
         self.env = {**os.environ, "XINF_HOME": str(self.home), **(env or {})}
 
     def __enter__(self):
-        command = [sys.executable, "-m", "xinf", "serve", "--port", str(self.port)]
-        with (self.home / "server.log").open("w") as log:
-            self.process = subprocess.Popen(command, env=self.env, stdout=log, stderr=log)
+        return self.start()
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGCONT)
+        self.process.terminate()
         try:
-            wait_until(self._is_up, "the server is up")
+            self.process.wait(60)
+        finally:
+            self.process.kill()
+
+    def start(self):
+        """Start it, or start it again, and wait until it is up."""
+        with (self.home / "server.log").open("w") as log:
+            self.process = subprocess.Popen(self.command, env=self.env, stdout=log, stderr=log)
+        try:
+            wait_until(self._has_started, "it is up")
         except BaseException:
             self.__exit__()
             raise
         return self
 
-    def __exit__(self, *_):
-        self.process.terminate()
-        try:
-            self.process.wait(30)
-        finally:
-            self.process.kill()
+    def kill(self):
+        """`kill -9`. Returns the processes that it had started, and that they had."""
+        descendants = self.children()
+        self.process.kill()
+        self.process.wait()
+        return descendants
 
     @property
     def log(self):
@@ -75,6 +97,31 @@ class Server:
 
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def _has_started(self):
+        assert self.process.poll() is None, f"it exited:\n{self.log}"
+        return self._is_up()
+
+
+class Worker(Daemon):
+    def __init__(self, home, endpoint, *arguments, env=None, prefix=()):
+        super().__init__(home, ["worker", "--endpoint", endpoint, *arguments], env, prefix)
+
+    @property
+    def address(self):
+        return re.search(r"Joined \S+ as (\S+)", self.log)[1]
+
+    def _is_up(self):
+        return "Joined" in self.log
+
+
+class Server(Daemon):
+    """`xinf serve` or `xinf supervisor`, on a free port. The tests reach it on loopback."""
+
+    def __init__(self, home, env=None, role="serve", host="127.0.0.1"):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        super().__init__(home, [role, "--host", host, "--port", str(self.port)], env)
 
     def openai(self):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
@@ -94,7 +141,6 @@ class Server:
         return reply.json()["model_uid"]
 
     def _is_up(self):
-        assert self.process.poll() is None, f"the server exited:\n{self.log}"
         try:
             return self.get("/health").ok
         except requests.ConnectionError:

@@ -46,7 +46,7 @@ async def create_pool(host: str, key: str) -> Any:
             enable_internal_addresses=[False],  # no Unix sockets, which outlive a kill -9
         )
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise XinfError(
             f"Cannot listen on {host}: {reason}. Give --host an address of this machine."
         ) from error
