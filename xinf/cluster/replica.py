@@ -18,6 +18,7 @@ from xinf.model.llm.backend import LLMBackend
 from xinf.model.llm.generation import GenerationRequest
 from xinf.model.llm.model import LanguageModel, ModelInfo
 from xinf.model.llm.tokenizer import Tokenizer
+from xinf.model.trust import check_remote_code
 from xinf.model.memory import Grant
 
 logger = logging.getLogger(__name__)
@@ -108,6 +109,7 @@ def _import(modules: Sequence[str]) -> None:
 async def _load(order: LoadOrder, importing: asyncio.Task[None] | None) -> LanguageModel:
     launch, folder = order.launch, order.folder
     assert isinstance(launch.backend, LLMBackend)
+    check_remote_code(launch.backend)
     if importing is not None:
         await importing
     os.environ["CUDA_VISIBLE_DEVICES"] = order.visible_devices
@@ -117,7 +119,8 @@ async def _load(order: LoadOrder, importing: asyncio.Task[None] | None) -> Langu
     gc.disable()
     try:
         engine = await asyncio.to_thread(launch.backend.load, folder, order.cache_dir, order.grant)
-        tokenizer = await asyncio.to_thread(Tokenizer, folder, launch.spec)
+        trusted = launch.backend.trust_remote_code
+        tokenizer = await asyncio.to_thread(Tokenizer, folder, launch.spec, trusted)
     except XinfError:
         raise
     except Exception as error:
