@@ -7,28 +7,57 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from xinf.api import models, openai
+from xinf import settings
+from xinf.api import joining, keys, models, openai, operations, registrations, workers
+from xinf.api.access import Access, allow
+from xinf.api.drain import Drain
+from xinf.api.guard import Guard
+from xinf.api.keyring import Keyring
+from xinf.api.ledger import Ledger
+from xinf.api.readiness import Readiness
+from xinf.api.routing import GuardedRoute, ServerState, state_of
 from xinf.cluster.gateway import Gateway
-from xinf.errors import OverloadedError, UnavailableError, XinfError, error_from_response
+from xinf.errors import XinfError, error_from_response
 from xinf.protocol.body import explain
 
-_status = APIRouter()
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+
+_reference = APIRouter(route_class=GuardedRoute, include_in_schema=False)
 
 
-@_status.get("/health")
-async def health() -> dict[str, str]:
-    return {"status": "ok"}
+@_reference.get("/openapi.json")
+@allow(Access.INFERENCE)
+async def describe_api(request: Request) -> JSONResponse:
+    return JSONResponse(request.app.openapi())
 
 
-@_status.get("/v1/cluster/auth")
-async def needs_key() -> dict[str, bool]:
-    return {"auth": False}
+# In the order of matching: `models` ends with a route that takes any path under it for a uid.
+ROUTERS = (
+    openai.router,
+    operations.router,
+    keys.router,
+    joining.router,
+    workers.router,
+    registrations.router,
+    models.router,
+    _reference,
+)
 
 
-def create_app(gateway: Gateway) -> FastAPI:
-    app = FastAPI(title="xinf", version=version("xinf"), redoc_url=None)
-    app.state.gateway = gateway
-    for router in (openai.router, models.router, _status):
+def create_app(gateway: Gateway, keyring: Keyring, drain: Drain, local_name: str | None) -> FastAPI:
+    """`local_name` is the loopback host that it will listen on, or `None` for any other."""
+    # FastAPI's own pages would be unguarded routes, and would run scripts from other sites.
+    app = FastAPI(title="xinf", version=version("xinf"), openapi_url=None)
+    guard = Guard(keyring, local_name)
+    readiness = Readiness(gateway, drain, settings.stuck_seconds())
+    app.state.server = ServerState(gateway, keyring, guard, Ledger(keyring), drain, readiness)
+    for router in ROUTERS:
+        if unguarded := [route for route in router.routes if not isinstance(route, GuardedRoute)]:
+            raise TypeError(f"Every route must be a GuardedRoute, and these are not: {unguarded}")
         app.include_router(router)
     for kind in (XinfError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _reply_with_error)
@@ -48,5 +77,5 @@ async def _reply_with_error(request: Request, cause: Exception) -> JSONResponse:
             return JSONResponse(body, cause.status_code, cause.headers)
         case _:
             error = XinfError("The server hit a bug. Its log has the details.")
-    retry = isinstance(error, OverloadedError | UnavailableError)
-    return JSONResponse(error.to_body(), error.status, {"Retry-After": "1"} if retry else None)
+    state_of(request.scope).ledger.errors[error.status] += 1
+    return JSONResponse(error.to_body(), error.status, _ERROR_HEADERS.get(error.status))

@@ -8,8 +8,11 @@ from uuid import uuid4
 
 from fastapi import APIRouter, Response
 
+from xinf.api.access import Access, allow
+from xinf.api.keyring import Caller
+from xinf.api.ledger import Entry
 from xinf.api.replies import GenerationResponse, event
-from xinf.api.routing import Cluster, GuardedRoute
+from xinf.api.routing import Calling, Cluster, GuardedRoute
 from xinf.cluster.gateway import Gateway
 from xinf.engine.request import SamplingParams
 from xinf.errors import XinfError
@@ -22,7 +25,8 @@ _HOLE = "\0"  # stands for the text in a chunk that is rendered ahead of time
 
 
 @router.post("/chat/completions")
-async def create_chat_completion(body: ChatRequest, cluster: Cluster) -> Response:
+@allow(Access.INFERENCE)
+async def create_chat_completion(body: ChatRequest, cluster: Cluster, caller: Calling) -> Response:
     messages = tuple(
         Message(
             role="system" if message.role == "developer" else message.role,
@@ -31,16 +35,21 @@ async def create_chat_completion(body: ChatRequest, cluster: Cluster) -> Respons
         )
         for message in body.messages
     )
-    return await _generate(cluster, body, messages, _Chat(body))
+    return await _generate(cluster, caller, body, messages, _Chat(body))
 
 
 @router.post("/completions")
-async def create_completion(body: CompletionRequest, cluster: Cluster) -> Response:
-    return await _generate(cluster, body, body.prompt, _Completion(body))
+@allow(Access.INFERENCE)
+async def create_completion(body: CompletionRequest, cluster: Cluster, caller: Calling) -> Response:
+    return await _generate(cluster, caller, body, body.prompt, _Completion(body))
 
 
 async def _generate(
-    cluster: Gateway, body: GenerationBody, prompt: str | tuple[Message, ...], dialect: "_OpenAI"
+    cluster: Gateway,
+    caller: Caller,
+    body: GenerationBody,
+    prompt: str | tuple[Message, ...],
+    dialect: "_OpenAI",
 ) -> Response:
     sampling = SamplingParams(
         temperature=body.temperature,
@@ -63,9 +72,11 @@ async def _generate(
         ignore_eos=body.ignore_eos,
         stream=body.stream,
     )
+    arrived = time.monotonic()
     # Admission comes before any header, so a refusal has its own status even for a stream.
     generation = await cluster.generate(body.model, request, body.request_id)
-    return GenerationResponse(generation, dialect, body.stream)
+    entry = Entry(request.id, body.request_id, body.model, caller, time.monotonic() - arrived)
+    return GenerationResponse(generation, entry, dialect, body.stream)
 
 
 class _OpenAI(ABC):

@@ -2,11 +2,15 @@
 
 import asyncio
 import json
+from contextlib import suppress
 from typing import Any, Protocol
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from xinf.api.ledger import Entry
+from xinf.api.routing import state_of
+from xinf.cluster.gateway import Gateway
 from xinf.cluster.link import Generation
 from xinf.errors import XinfError
 from xinf.model.llm.generation import Ending
@@ -40,31 +44,42 @@ def event(data: object) -> str:
 class GenerationResponse(Response):
     """Starlette notices a disconnect only while streaming; a queued request must notice too."""
 
-    def __init__(self, generation: Generation, dialect: Dialect, stream: bool) -> None:
+    def __init__(
+        self, generation: Generation, entry: Entry, dialect: Dialect, stream: bool
+    ) -> None:
         super().__init__()
         self._generation = generation
+        self._entry = entry
         self._dialect = dialect
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watching = asyncio.create_task(self._close_on_disconnect(receive))
+        server = state_of(scope)
+        watching = asyncio.create_task(self._abort_on_disconnect(receive, server.gateway))
+        ending = Ending("error")
+        server.ledger.open(self._entry)
         try:
             if self._stream:
-                await self._send_events(send)
+                ending = await self._send_events(send)
             else:
                 text = "".join([piece async for piece in self._generation])
-                body = self._dialect.whole(text, self._generation.ending)
-                await JSONResponse(body)(scope, receive, send)
+                ending = self._generation.ending
+                await JSONResponse(self._dialect.whole(text, ending))(scope, receive, send)
         finally:
             watching.cancel()
             self._generation.close()
+            server.ledger.close(self._entry, ending)
 
-    async def _close_on_disconnect(self, receive: Receive) -> None:
+    async def _abort_on_disconnect(self, receive: Receive, gateway: Gateway) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        # After an abort the model still sends its ending, so leaving early is not free of charge.
+        with suppress(XinfError):
+            if await gateway.abort(self._entry.uid, self._entry.id):
+                return
         self._generation.close()
 
-    async def _send_events(self, send: Send) -> None:
+    async def _send_events(self, send: Send) -> Ending:
         async def write(events: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": events.encode(), "more_body": more})
 
@@ -77,5 +92,6 @@ class GenerationResponse(Response):
                 opening = ""
         except XinfError as error:
             await write(self._dialect.failure(error), more=False)
-        else:
-            await write(opening + self._dialect.closing(self._generation.ending), more=False)
+            return Ending("error")
+        await write(opening + self._dialect.closing(self._generation.ending), more=False)
+        return self._generation.ending

@@ -1,31 +1,78 @@
-"""What every route has: a body that is read within limits, and the gateway."""
+"""What every route has: a guard at its door, a body read within limits, and the server's state."""
 
 from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
+from xinf.api.access import Access, access_of
+from xinf.api.drain import Drain
+from xinf.api.guard import Guard
+from xinf.api.keyring import Caller, Keyring
+from xinf.api.ledger import Ledger
+from xinf.api.readiness import Readiness
 from xinf.cluster.gateway import Gateway
 from xinf.errors import InvalidRequestError, RequestTooLargeError
 
 MAX_BODY_BYTES = 8 * 2**20
 
 
+@dataclass(frozen=True, slots=True)
+class ServerState:
+    gateway: Gateway
+    keyring: Keyring
+    guard: Guard
+    ledger: Ledger
+    drain: Drain
+    readiness: Readiness
+
+
+def state_of(scope: Scope) -> ServerState:
+    state: ServerState = scope["app"].state.server
+    return state
+
+
+async def _server(request: Request) -> ServerState:
+    return state_of(request.scope)
+
+
 async def _gateway(request: Request) -> Gateway:
-    gateway: Gateway = request.app.state.gateway
-    return gateway
+    return state_of(request.scope).gateway
 
 
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.scope["user"]
+    return caller
+
+
+Server = Annotated[ServerState, Depends(_server)]
 Cluster = Annotated[Gateway, Depends(_gateway)]
+Calling = Annotated[Caller, Depends(_caller)]  # on a route that needs a key
 
 
 class GuardedRoute(APIRoute):
-    """Reads the JSON body before FastAPI does, which would accept any size and hide the cause."""
+    """The class of every route. A refusal comes before the first byte of the body is read."""
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        server, access = state_of(scope), access_of(self.endpoint)
+        scope["user"] = server.guard.admit(Headers(scope=scope), access)
+        # Work comes in a body. Without one, a request only reads or ends something.
+        brings_work = self.body_field is not None
+        if brings_work:
+            server.drain.refuse_if_begun()
+        is_inference = brings_work and access is Access.INFERENCE
+        with server.drain.held_up() if is_inference else nullcontext():
+            await super().handle(scope, receive, send)
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        """Reads the JSON before FastAPI does, which would accept any size and hide the cause."""
         handle = super().get_route_handler()
         if self.body_field is None:
             return handle

@@ -5,8 +5,10 @@ import sys
 import click
 
 from xinf.cli import terminal
+from xinf.cli.keys import keys
+from xinf.cli.logs import logs
 from xinf.cli.models import launch, list_models, terminate
-from xinf.cli.serve import serve
+from xinf.cli.serve import serve, supervisor, worker
 from xinf.cli.talk import chat, generate, run
 from xinf.errors import XinfError
 
@@ -14,7 +16,19 @@ INTERRUPTED = 130  # what a shell reports for a command that Ctrl-C ended
 
 
 @click.group(
-    commands=[serve, launch, list_models, terminate, chat, generate, run],
+    commands=[
+        serve,
+        supervisor,
+        worker,
+        launch,
+        list_models,
+        terminate,
+        logs,
+        keys,
+        chat,
+        generate,
+        run,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="xinf", message="%(prog)s %(version)s")

@@ -1,0 +1,47 @@
+"""The routes for whoever runs the server: probes, metrics and a model's log."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+
+from xinf.api import metrics
+from xinf.api.access import Access, allow
+from xinf.api.readiness import Condition, Health
+from xinf.api.routing import Cluster, GuardedRoute, Server
+
+router = APIRouter(route_class=GuardedRoute)
+
+
+@router.get("/health")
+@allow(Access.OPEN)
+async def check_liveness() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@router.get("/health/ready")
+@allow(Access.OPEN)
+async def check_readiness(server: Server, response: Response) -> dict[str, Condition]:
+    """For load balancers. It needs no key, so it says one word and names no model."""
+    status = await server.readiness.status()
+    if status in ("stuck", "draining"):
+        response.status_code = 503
+    return {"status": status}
+
+
+@router.get("/health/models")
+async def check_models(server: Server) -> Health:
+    return await server.readiness.survey()
+
+
+@router.get("/metrics")
+@allow(Access.INFERENCE)  # so that Prometheus need not hold an admin key
+async def scrape(server: Server) -> Response:
+    text = await metrics.render(server.gateway, server.ledger)
+    return Response(text, media_type=metrics.CONTENT_TYPE)
+
+
+@router.get("/v1/models/{uid:path}/logs")
+async def get_logs(
+    uid: str, cluster: Cluster, lines: Annotated[int, Query(ge=1, le=10_000)] = 200
+) -> dict[str, str]:
+    return await cluster.supervisor.logs(uid, lines)
