@@ -59,6 +59,26 @@ def freeze_seconds() -> float:
     return _seconds("XINF_FREEZE_SECONDS", 20)
 
 
+def worker_timeout_seconds() -> float:
+    """How long a worker may be silent before its replicas move."""
+    return _seconds("XINF_WORKER_TIMEOUT_SECONDS", 15)
+
+
+def request_wait_seconds() -> float:
+    """How long a request waits for its model to wake or to recover."""
+    return _seconds("XINF_REQUEST_WAIT_SECONDS", 60)
+
+
+def min_residence_seconds() -> float:
+    """How long a model that has just loaded is safe from eviction."""
+    return _seconds("XINF_MIN_RESIDENCE_SECONDS", 10)
+
+
+def eviction_drain_seconds() -> float:
+    """How long the requests of an evicted or surplus replica may take to finish."""
+    return _seconds("XINF_EVICTION_DRAIN_SECONDS", 600)
+
+
 def cluster_tls() -> tuple[str, str, str] | None:
     """The files of this host's certificate, its private key and the cluster's authority."""
     names = [f"XINF_CLUSTER_TLS_{part}" for part in ("CERT", "KEY", "CA")]

@@ -5,27 +5,35 @@ A uid may hold slashes, so the routes with a suffix come before the bare ones.
 
 from fastapi import APIRouter
 
-from xinf.api.routing import Cluster, GuardedRoute
+from xinf.api.access import Access, allow
+from xinf.api.routing import Calling, Cluster, GuardedRoute, Server
 from xinf.engine.engine import EngineStats
 from xinf.protocol.management import (
     AbortResult,
     Launched,
+    LaunchPlan,
     LaunchProgress,
     LaunchRequest,
     ModelDescription,
     ModelList,
+    ScaleRequest,
 )
 
 router = APIRouter(prefix="/v1/models", route_class=GuardedRoute)
 
 
 @router.get("")
+@allow(Access.INFERENCE)
 async def list_models(cluster: Cluster) -> ModelList:
     return ModelList(data=await cluster.supervisor.list_models())
 
 
 @router.post("")
-async def launch_model(body: LaunchRequest, cluster: Cluster, wait_ready: bool = True) -> Launched:
+async def launch_model(
+    body: LaunchRequest, cluster: Cluster, wait_ready: bool = True, dry_run: bool = False
+) -> LaunchPlan | Launched:
+    if dry_run:
+        return await cluster.supervisor.dry_run(body)
     return Launched(model_uid=await cluster.supervisor.launch(body, wait_ready))
 
 
@@ -39,17 +47,28 @@ async def get_engine_stats(uid: str, cluster: Cluster) -> EngineStats:
     return await cluster.stats(uid)
 
 
+@router.post("/{uid:path}/scale")
+async def scale_model(
+    uid: str, body: ScaleRequest, cluster: Cluster, wait_ready: bool = True
+) -> None:
+    await cluster.supervisor.scale(uid, body.replica, wait_ready)
+
+
 @router.post("/{uid:path}/cancel")
 async def cancel_launch(uid: str, cluster: Cluster) -> None:
     await cluster.supervisor.cancel(uid)
 
 
 @router.post("/{uid:path}/requests/{request_id:path}/abort")
-async def abort_request(uid: str, request_id: str, cluster: Cluster) -> AbortResult:
-    return AbortResult(msg="DONE" if await cluster.abort(uid, request_id) else "NOT_FOUND")
+@allow(Access.INFERENCE)
+async def abort_request(uid: str, request_id: str, server: Server, caller: Calling) -> AbortResult:
+    names = server.ledger.abortable(caller, request_id)
+    found = [await server.gateway.abort(uid, name) for name in names]
+    return AbortResult(msg="DONE" if any(found) else "NOT_FOUND")
 
 
 @router.get("/{uid:path}")
+@allow(Access.INFERENCE)
 async def describe_model(uid: str, cluster: Cluster) -> ModelDescription:
     return await cluster.supervisor.describe(uid)
 

@@ -7,7 +7,7 @@ import click
 from xinf.cli import terminal
 from xinf.cli.keys import keys
 from xinf.cli.logs import logs
-from xinf.cli.models import launch, list_models, terminate
+from xinf.cli.models import launch, list_models, scale, terminate, workers
 from xinf.cli.serve import serve, supervisor, worker
 from xinf.cli.talk import chat, generate, run
 from xinf.errors import XinfError
@@ -22,7 +22,9 @@ INTERRUPTED = 130  # what a shell reports for a command that Ctrl-C ended
         worker,
         launch,
         list_models,
+        scale,
         terminate,
+        workers,
         logs,
         keys,
         chat,

@@ -45,9 +45,7 @@ def wait_for_local_server(client: RESTfulClient) -> None:
 
 def launch(client: RESTfulClient, fields: Mapping[str, Any]) -> str:
     """Launch a model and return its uid once it is ready."""
-    if _is_local(client):
-        fields = _with_absolute_folders(fields)
-    uid = client.launch_model(**fields, wait_ready=False)
+    uid = client.launch_model(**for_server(client, fields), wait_ready=False)
     try:
         with _display(uid) as show:
             while (progress := _progress(client, uid)).stage != "ready":
@@ -62,18 +60,18 @@ def launch(client: RESTfulClient, fields: Mapping[str, Any]) -> str:
     return uid
 
 
-def _is_local(client: RESTfulClient) -> bool:
-    return Endpoint.parse(client.base_url).is_local
-
-
-def _with_absolute_folders(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The server has a working directory of its own."""
+def for_server(client: RESTfulClient, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """With absolute folders if the server is local, since its working directory is its own."""
     resolved = dict(fields)
-    for name in ("model_name", "model_path"):
+    for name in ("model_name", "model_path") if _is_local(client) else ():
         with suppress(OSError):  # a name too long for a path is no folder
             if (value := fields.get(name)) and Path(value).is_dir():
                 resolved[name] = str(Path(value).resolve())
     return resolved
+
+
+def _is_local(client: RESTfulClient) -> bool:
+    return Endpoint.parse(client.base_url).is_local
 
 
 def _progress(client: RESTfulClient, uid: str) -> LaunchProgress:

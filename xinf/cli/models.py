@@ -1,4 +1,4 @@
-"""`xinf launch`, `xinf list` and `xinf terminate`."""
+"""`xinf launch`, `xinf list`, `xinf scale`, `xinf terminate` and `xinf workers`."""
 
 import json
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 COLUMNS = {
     "UID": "id",
     "MODEL": "model_name",
+    "STATE": "state",
+    "REPLICAS": "replicas",
     "ABILITIES": "model_ability",
     "ENGINE": "model_engine",
     "DEVICE": "device",
@@ -23,8 +25,12 @@ COLUMNS = {
 @click.command(context_settings=options.OPEN_ENDED)
 @click.argument("arguments", nargs=-1, metavar="MODEL [--ENGINE-OPTION VALUE]...")
 @options.launch_fields
+@options.placement_fields
+@click.option("--dry-run", is_flag=True, help="Show where it would run, and start nothing.")
 @options.client
-def launch(client: "RESTfulClient", arguments: tuple[str, ...], **fields: Any) -> None:
+def launch(
+    client: "RESTfulClient", arguments: tuple[str, ...], dry_run: bool, **fields: Any
+) -> None:
     """Launch a model, wait until it is ready, and print its uid.
 
     MODEL is a catalog name, a hub id or a folder. Any other flag is an engine option, as in
@@ -36,22 +42,37 @@ def launch(client: "RESTfulClient", arguments: tuple[str, ...], **fields: Any) -
     fields["model_name"], words = options.subject(fields["model_name"], words, "MODEL")
     options.at_most(0, words)
     launching.wait_for_local_server(client)
-    terminal.write(launching.launch(client, fields | engine_options) + "\n")
+    if dry_run:
+        _write_plan(client.plan_launch(**launching.for_server(client, fields | engine_options)))
+    else:
+        terminal.write(launching.launch(client, fields | engine_options) + "\n")
 
 
 @click.command("list")
 @click.option("--json", "as_json", is_flag=True, help="Print the full descriptions as JSON.")
 @options.client
 def list_models(client: "RESTfulClient", as_json: bool) -> None:
-    """List the running models."""
+    """List the launched models."""
     models = list(client.list_models().values())
     if as_json:
         terminal.write(json.dumps(models, indent=2) + "\n")
     elif models:
-        rows = [[_cell(model.get(field, "")) for field in COLUMNS.values()] for model in models]
-        terminal.write_table([list(COLUMNS), *rows])
+        terminal.write_table([list(COLUMNS), *map(_model_row, models)])
+        for model in models:
+            if model.get("error"):
+                terminal.note(f"{model['id']}: {model['error']}")
     else:
         terminal.note("No models are running. Start one with `xinf launch MODEL`.")
+
+
+@click.command()
+@click.argument("uid")
+@click.argument("replicas", type=int)
+@options.client
+def scale(client: "RESTfulClient", uid: str, replicas: int) -> None:
+    """Change a model's number of replicas while it serves. Also retries one that has failed."""
+    client.scale_model(uid, replicas)
+    terminal.note(f"{uid} has {replicas} replica{'s' * (replicas > 1)}.")
 
 
 @click.command()
@@ -66,5 +87,58 @@ def terminate(client: "RESTfulClient", arguments: tuple[str, ...], model_uid: st
     terminal.note(f"Terminated {model_uid}.")
 
 
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print the full descriptions as JSON.")
+@options.client
+def workers(client: "RESTfulClient", as_json: bool) -> None:
+    """List the live workers, with the memory of each device."""
+    found = client.get_workers_info()
+    if as_json:
+        terminal.write(json.dumps(found, indent=2) + "\n")
+    elif found:
+        header = ["WORKER", "DEVICE", "TOTAL", "FREE", "AVAILABLE", "MODELS"]
+        rows = [_device_row(worker, device) for worker in found for device in worker["devices"]]
+        terminal.write_table([header, *rows])
+    else:
+        terminal.note("No workers have joined. Start one with `xinf worker --endpoint URL`.")
+
+
+def _model_row(model: dict[str, Any]) -> list[str]:
+    ready = sum(replica["stage"] == "ready" for replica in model.get("replicas", ()))
+    shown = model | {"replicas": f"{ready}/{model.get('replica', 1)}"}
+    return [_cell(shown.get(field, "")) for field in COLUMNS.values()]
+
+
+def _device_row(worker: dict[str, Any], device: dict[str, Any]) -> list[str]:
+    is_cpu = device["kind"] == "cpu"
+    uids = [
+        replica["model_uid"]
+        for replica in worker["replicas"]
+        if (not replica["gpus"] if is_cpu else device["index"] in replica["gpus"])
+    ]
+    sizes = (_gib(device[f"{kind}_bytes"]) for kind in ("total", "free", "available"))
+    name = "cpu" if is_cpu else f"{device['kind']}:{device['index']} ({device['name']})"
+    return [worker["address"], name, *sizes, _cell(uids)]
+
+
+def _write_plan(plan: dict[str, Any]) -> None:
+    rows = [
+        [
+            replica["worker"],
+            _cell([f"gpu:{index}" for index in replica["gpus"]] or "cpu"),
+            _gib(replica["reserved_bytes"]),
+            _gib(replica["kv_bytes"]),
+        ]
+        for replica in plan["replicas"]
+    ]
+    terminal.write_table([["WORKER", "DEVICE", "MEMORY", "OF WHICH KV"], *rows])
+    if plan["evicts"]:
+        terminal.write(f"To make room, these would go to sleep: {', '.join(plan['evicts'])}\n")
+
+
 def _cell(value: object) -> str:
     return ",".join(value) if isinstance(value, list) else str(value)
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"

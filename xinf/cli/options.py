@@ -29,16 +29,41 @@ def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 def _connect(context: click.Context, _: click.Parameter, url: str | None) -> "RESTfulClient":
     from xinf.client import RESTfulClient
 
-    return context.with_resource(RESTfulClient(url))
+    return context.with_resource(RESTfulClient(url, context.meta.get("xinf.api_key")))
 
 
-client = click.option(
-    "--endpoint",
-    "-e",
-    "client",
-    metavar="URL",
-    callback=_connect,
-    help="The server. Default: XINF_ENDPOINT, or http://127.0.0.1:9997.",
+def _keep_key(context: click.Context, _: click.Parameter, key: str | None) -> None:
+    context.meta["xinf.api_key"] = key
+
+
+def _indices(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(index) for index in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a list like 0,1.") from None
+
+
+def _gpu_count(_: click.Context, __: click.Parameter, text: str | None) -> str | None:
+    return "0" if text and text.lower() == "none" else text  # Xinference's word for the CPU
+
+
+client = _together(
+    click.option(
+        "--endpoint",
+        "-e",
+        "client",
+        metavar="URL",
+        callback=_connect,
+        help="The server. Default: XINF_ENDPOINT, or http://127.0.0.1:9997.",
+    ),
+    click.option(
+        "--api-key",
+        "-ak",
+        is_eager=True,  # before `_connect`
+        expose_value=False,
+        callback=_keep_key,
+        help="The key to send. Default: XINF_API_KEY.",
+    ),
 )
 
 model_uid = click.option("--model-uid", "-u", help="The same as UID.")
@@ -55,6 +80,19 @@ launch_fields = _together(
     click.option("--model-format", "-f", help="A catalog family's format."),
     click.option("--quantization", "-q", help="A catalog family's quantization."),
     click.option("--model-path", help="A folder on the server to use in place of a download."),
+)
+
+placement_fields = _together(
+    click.option("--replica", "-r", type=int, help="How many copies serve it. Default: 1."),
+    click.option("--n-gpu", callback=_gpu_count, help="GPUs for each replica; 0 is the CPU."),
+    click.option("--gpu-idx", callback=_indices, help="The GPUs that it may use, as in 0,1."),
+    click.option("--worker-ip", help="The host or address of the workers that it may use."),
+    click.option(
+        "--idle-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="Free its memory when it is idle or others need it. A request wakes it.",
+    ),
 )
 
 sampling = _together(

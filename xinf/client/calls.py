@@ -74,6 +74,15 @@ def launch_model(fields: Mapping[str, Any], wait_ready: bool) -> Call[str]:
     return Call("POST", path, itemgetter("model_uid"), _given(fields), timeout_s=None)
 
 
+def plan_launch(fields: Mapping[str, Any]) -> Call[Json]:
+    return Call("POST", "/v1/models?dry_run=true", dict, _given(fields), timeout_s=None)
+
+
+def scale_model(model_uid: str, replica: int, wait_ready: bool) -> Call[None]:
+    path = f"{_model_path(model_uid)}/scale{'' if wait_ready else '?wait_ready=false'}"
+    return Call("POST", path, lambda _: None, {"replica": replica}, timeout_s=None)
+
+
 def list_models() -> Call[dict[str, Json]]:
     return Call("GET", "/v1/models", lambda reply: {model["id"]: model for model in reply["data"]})
 
@@ -96,6 +105,43 @@ def terminate_model(model_uid: str) -> Call[None]:
 
 def abort_request(model_uid: str, request_id: str) -> Call[Json]:
     return Call("POST", f"{_model_path(model_uid)}/requests/{_segment(request_id)}/abort", dict)
+
+
+def get_workers_info() -> Call[list[Json]]:
+    return Call("GET", "/v1/workers", list)
+
+
+def register_model(model_type: str, model: str, persist: bool) -> Call[None]:
+    body = {"model": model, "persist": persist}
+    return Call("POST", _registrations_path(model_type), lambda _: None, body)
+
+
+def unregister_model(model_type: str, model_name: str) -> Call[None]:
+    return Call("DELETE", _registrations_path(model_type, model_name), lambda _: None)
+
+
+def list_model_registrations(model_type: str, detailed: bool) -> Call[list[Json]]:
+    return Call("GET", f"{_registrations_path(model_type)}?detailed={detailed}", list)
+
+
+def get_model_registration(model_type: str, model_name: str) -> Call[Json]:
+    return Call("GET", _registrations_path(model_type, model_name), dict)
+
+
+def get_model_logs(model_uid: str, lines: int) -> Call[dict[str, str]]:
+    return Call("GET", f"{_model_path(model_uid)}/logs?lines={lines}", dict)
+
+
+def create_key(name: str, role: str) -> Call[Json]:
+    return Call("POST", "/v1/keys", dict, {"name": name, "role": role})
+
+
+def list_keys() -> Call[list[Json]]:
+    return Call("GET", "/v1/keys", list)
+
+
+def revoke_key(name: str) -> Call[None]:
+    return Call("DELETE", f"/v1/keys/{_segment(name)}", lambda _: None)
 
 
 def generate(model_uid: str, prompt: str, config: Mapping[str, Any] | None) -> Call[Json]:
@@ -123,6 +169,10 @@ def _given(fields: Mapping[str, Any]) -> Json:
 
 def _model_path(model_uid: str) -> str:
     return f"/v1/models/{_segment(model_uid)}"
+
+
+def _registrations_path(*names: str) -> str:
+    return "/".join(["/v1/model_registrations", *map(_segment, names)])
 
 
 def _segment(name: str) -> str:

@@ -37,7 +37,8 @@ class RESTfulClient:
     ) -> str:
         """Launch a catalog name, a hub id or a folder on the server, and return its uid.
 
-        `options` are further launch fields, such as `context_length`, and engine options.
+        `options` are further launch fields, such as `replica`, `gpu_idx` and `idle_timeout`, and
+        engine options.
         """
         fields = {
             "model_name": model_name,
@@ -50,6 +51,14 @@ class RESTfulClient:
         }
         return self._transport.send(calls.launch_model(fields | options, wait_ready))
 
+    def plan_launch(self, /, model_name: str, **fields: Any) -> Json:
+        """Where `launch_model` would put the `replicas`, and whom it `evicts`. Starts nothing."""
+        return self._transport.send(calls.plan_launch({"model_name": model_name} | fields))
+
+    def scale_model(self, model_uid: str, replica: int, wait_ready: bool = True) -> None:
+        """Change the number of replicas while the model serves."""
+        self._transport.send(calls.scale_model(model_uid, replica, wait_ready))
+
     def get_launch_model_progress(self, model_uid: str) -> Json:
         """The launch's `stage`, `progress` from 0 to 1, bytes downloaded, and `error` if any."""
         return self._transport.send(calls.get_launch_model_progress(model_uid))
@@ -59,7 +68,7 @@ class RESTfulClient:
         self._transport.send(calls.cancel_launch_model(model_uid))
 
     def list_models(self) -> dict[str, Json]:
-        """The description of each running model, by uid."""
+        """The description of each launched model, by uid. `state` tells how it is doing."""
         return self._transport.send(calls.list_models())
 
     def describe_model(self, model_uid: str) -> Json:
@@ -77,6 +86,38 @@ class RESTfulClient:
     def abort_request(self, model_uid: str, request_id: str) -> Json:
         """Stop the request that was sent with this `request_id`. `msg` is DONE or NOT_FOUND."""
         return self._transport.send(calls.abort_request(model_uid, request_id))
+
+    def get_workers_info(self) -> list[Json]:
+        """The live workers, with their devices and replicas."""
+        return self._transport.send(calls.get_workers_info())
+
+    def register_model(self, model_type: str, model: str, persist: bool = True) -> None:
+        """Add a family to the catalog. `model` is its JSON, as a string."""
+        self._transport.send(calls.register_model(model_type, model, persist))
+
+    def unregister_model(self, model_type: str, model_name: str) -> None:
+        self._transport.send(calls.unregister_model(model_type, model_name))
+
+    def list_model_registrations(self, model_type: str, detailed: bool = False) -> list[Json]:
+        return self._transport.send(calls.list_model_registrations(model_type, detailed))
+
+    def get_model_registration(self, model_type: str, model_name: str) -> Json:
+        return self._transport.send(calls.get_model_registration(model_type, model_name))
+
+    def get_model_logs(self, model_uid: str, lines: int = 200) -> dict[str, str]:
+        """The last lines that the model's processes wrote, by worker."""
+        return self._transport.send(calls.get_model_logs(model_uid, lines))
+
+    def create_key(self, name: str, role: str = "inference") -> Json:
+        """Make an "inference" or an "admin" key. Its `secret` is not shown again."""
+        return self._transport.send(calls.create_key(name, role))
+
+    def list_keys(self) -> list[Json]:
+        """Each key's role, and its counts of requests and tokens."""
+        return self._transport.send(calls.list_keys())
+
+    def revoke_key(self, name: str) -> None:
+        self._transport.send(calls.revoke_key(name))
 
     def close(self) -> None:
         """Close the idle connections, which this client's handles share."""

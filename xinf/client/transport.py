@@ -7,6 +7,7 @@ import requests
 
 from xinf.client.calls import Call, EventReader, Json
 from xinf.client.endpoint import Endpoint
+from xinf.errors import InvalidRequestError
 
 T = TypeVar("T")
 
@@ -19,7 +20,10 @@ class Transport:
         self._session = requests.Session()
         self._session.headers["Content-Type"] = "application/json"
         if api_key:
+            if not (api_key.isascii() and api_key.isprintable()):  # or requests would quote it
+                raise InvalidRequestError("An API key is one line of ASCII.", param="api_key")
             self._session.headers["Authorization"] = f"Bearer {api_key}"
+            self._session.auth = lambda request: request  # or a ~/.netrc entry would replace it
 
     def send(self, call: Call[T]) -> T:
         return self._read(call, self._open(call))

@@ -71,18 +71,17 @@ async def local_cluster(host: str = LOOPBACK, with_worker: bool = True) -> Async
         pool = await create_pool(host, key)
         stack.push_async_callback(pool.stop)
         port, named_host = port_of(pool), None if host in EVERY_ADDRESS else host
-        # No timeout: a launch takes as long as its download.
-        supervisor = connect(Supervisor, pool.external_address, SUPERVISOR, timeout=None)
+        own_host = named_host or ("::1" if host == "::" else LOOPBACK)
+        own_worker = f"{own_host}:{port}"
         # The worker ends after the supervisor, which would take its replicas' end for a loss.
         worker_stack = await stack.enter_async_context(AsyncExitStack())
-        inner = Supervisor(lambda address: connect(Worker, address, WORKER), store)
+        inner = Supervisor(lambda at: connect(Worker, at, WORKER), store, local_worker=own_worker)
         await stack.enter_async_context(serving(pool, SUPERVISOR, inner))
         if with_worker:
-            own_host = named_host or ("::1" if host == "::" else LOOPBACK)
-            worker = build_worker(f"{own_host}:{port}", own_host, inner.report)
+            worker = build_worker(own_worker, own_host, inner.report)
             await worker_stack.enter_async_context(serving(pool, WORKER, worker))
             await inner.report(worker.report())  # so that the first request finds a worker
-        gateway = Gateway(supervisor)
+        gateway = Gateway(inner)
         gateway.doorman = Doorman(key, named_host, port)
         yield gateway
 

@@ -1,33 +1,161 @@
-"""The API's door to the cluster. It asks the supervisor where a model is, then goes direct."""
+"""The API's door to the models. It finds a replica for each request, and goes to it directly.
 
+It shares a process with the supervisor and reads its view, so routing takes no round trip.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+from xinf.cluster.deployment import Deployment
+from xinf.cluster.joining import Doorman
 from xinf.cluster.link import Generation, ReplicaLink
+from xinf.cluster.placement import NO_MEMORY
+from xinf.cluster.polling import answers
 from xinf.cluster.replica import Replica
-from xinf.cluster.supervisor import Supervisor
+from xinf.cluster.routing import Router
+from xinf.cluster.state import ReplicaStatus
+from xinf.cluster.supervisor import Supervisor, not_ready
 from xinf.cluster.transport import connect
 from xinf.engine.engine import EngineStats
+from xinf.errors import OverloadedError, UnavailableError, XinfError
 from xinf.model.llm.generation import GenerationRequest
+
+_STATS_SECONDS = 2.0
+_SUSPICION_SECONDS = 1.0  # for which a replica that has failed a call gets no request
+_DIAL = partial(connect, Replica)
 
 
 class Gateway:
-    def __init__(self, supervisor: Supervisor) -> None:
+    doorman: Doorman  # tells workers how to join
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        dial: Callable[[str, str], Replica] = _DIAL,
+    ) -> None:
         self.supervisor = supervisor
+        self._controller = supervisor.controller
+        self._controller.on_replica_lost.append(self._abandon)
+        self._dial = dial
+        self._router = Router()
         self._links: dict[str, ReplicaLink] = {}  # by replica id
+        self._open: defaultdict[str, set[Generation]] = defaultdict(set)  # by uid
 
     async def generate(self, uid: str, request: GenerationRequest, name: str | None) -> Generation:
-        return await (await self._link(uid)).generate(request, name)
+        """Returns once a replica has admitted the request. Wakes the model if it sleeps."""
+        deployment = self.supervisor.deployments.find(uid)
+        admit = partial(self._admit, deployment)
+        generation = Generation(request, name, admit, on_end=partial(self._release, deployment))
+        self._open[uid].add(generation)
+        deployment.open_requests += 1
+        try:
+            await admit(generation)
+        except BaseException:
+            generation.close()
+            raise
+        return generation
 
     async def abort(self, uid: str, name: str) -> bool:
-        return await (await self._link(uid)).abort(name)
+        """End the requests with this id or name. Each still gets its text so far."""
+        self.supervisor.deployments.find(uid)
+        found = [each for each in self._open.get(uid, ()) if name in (each.id, each.name)]
+        for generation in found:
+            await generation.abort()
+        return bool(found)
 
     async def stats(self, uid: str) -> EngineStats:
-        return await (await self._link(uid)).replica.stats()
+        """The sum over its ready replicas."""
+        deployment = self.supervisor.deployments.find(uid)
+        if not deployment.ready:
+            raise not_ready(deployment)
+        links = [self._link(placed.status) for placed in deployment.ready]
+        return _total(await asyncio.gather(*(link.replica.stats() for link in links)))
 
-    async def _link(self, uid: str) -> ReplicaLink:
-        replica = await self.supervisor.route(uid)
+    async def all_stats(self) -> dict[tuple[str, str], EngineStats | None]:
+        """Of each ready replica, by uid and replica id. `None` if it did not answer in time."""
+        calls = {
+            (deployment.uid, placed.status.id): self._link(placed.status).replica.stats()
+            for deployment in self.supervisor.deployments.all()
+            for placed in deployment.ready
+        }
+        answered = await answers(calls, _STATS_SECONDS)
+        return {key: answered.get(key) for key in calls}
+
+    async def _admit(self, deployment: Deployment, generation: Generation) -> None:
+        """Try its replicas until one takes the request. If it has none, wait a bounded time."""
+        deadline = self._controller.clock() + self._controller.timing.request_wait
+        failure: XinfError | None = None
+        while not generation.has_ended:
+            if deployment.ending is not None:
+                raise deployment.ending
+            self.supervisor.wake(deployment)
+            try:
+                if await self._offer(deployment, generation):
+                    return
+            except UnavailableError as error:
+                failure = error
+            if _is_hopeless(deployment) or self._controller.clock() >= deadline:
+                raise failure if failure and deployment.ready else not_ready(deployment)
+            if not self._trusted_links(deployment):
+                await self._controller.next_pass()
+
+    async def _offer(self, deployment: Deployment, generation: Generation) -> bool:
+        """False if it has no replica to ask. Only when every queue is full is it overloaded."""
+        links = self._trusted_links(deployment)
+        while links:
+            loads = {replica_id: link.load for replica_id, link in links.items()}
+            link = links.pop(self._router.choose(deployment.uid, generation.request.prompt, loads))
+            try:
+                await link.admit(generation)
+            except OverloadedError:
+                if not links:
+                    raise
+            else:
+                return True
+        return False
+
+    def _trusted_links(self, deployment: Deployment) -> dict[str, ReplicaLink]:
+        since = asyncio.get_running_loop().time() - _SUSPICION_SECONDS
+        links = ((placed.status.id, self._link(placed.status)) for placed in deployment.ready)
+        return {replica_id: link for replica_id, link in links if link.last_failure < since}
+
+    def _link(self, replica: ReplicaStatus) -> ReplicaLink:
         if replica.id not in self._links:
-            # A new replica often means that an old one is gone.
-            serving = await self.supervisor.replica_ids()
-            self._links = {id_: link for id_, link in self._links.items() if id_ in serving}
-            link = ReplicaLink(connect(Replica, replica.address, replica.id))
-            return self._links.setdefault(replica.id, link)
+            self._prune(self.supervisor.deployments.all())
+            self._links[replica.id] = ReplicaLink(self._dial(replica.address, replica.id))
         return self._links[replica.id]
+
+    def _prune(self, deployments: Iterable[Deployment]) -> None:
+        """A new replica often means that an old one is gone."""
+        ready = {placed.status.id for each in deployments for placed in each.ready}
+        self._links = {id_: link for id_, link in self._links.items() if id_ in ready or link.load}
+
+    def _abandon(self, replica_id: str, error: XinfError) -> None:
+        if link := self._links.get(replica_id):
+            link.fail(error)
+
+    def _release(self, deployment: Deployment, generation: Generation) -> None:
+        deployment.open_requests -= 1
+        deployment.last_used = self._controller.clock()
+        self._open[deployment.uid].discard(generation)
+        if not self._open[deployment.uid]:
+            del self._open[deployment.uid]
+
+
+def _is_hopeless(deployment: Deployment) -> bool:
+    """Whether a request should be refused now, and not wait."""
+    if deployment.state == "waking":  # even evicting every model that may go is not enough
+        return deployment.refusal is not None and deployment.refusal.code == NO_MEMORY
+    return deployment.state in ("launching", "failed")
+
+
+def _total(parts: Sequence[EngineStats]) -> EngineStats:
+    totals: dict[str, Any] = {}
+    for name in (field.name for field in fields(EngineStats)):
+        values = [getattr(part, name) for part in parts]
+        totals[name] = max(values) if name in ("page_size", "step_seconds") else sum(values)
+    return EngineStats(**totals)

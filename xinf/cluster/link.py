@@ -1,8 +1,9 @@
 """The API's end of the long poll: one poll per replica feeds all of its requests."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
 from uuid import uuid4
 
@@ -12,20 +13,34 @@ from xinf.errors import UnavailableError, XinfError
 from xinf.model.llm.generation import Ending, GenerationRequest
 
 MAX_UNREAD_CHARS = 2**20
+MAX_MOVES = 2  # a request that crashes its replica must not go on to crash all of them
 
 
 class Generation:
     """An admitted request. Iterate for its text; `ending` is set when the iteration ends.
 
-    A slow reader gets fewer and longer pieces, and holds nobody else up.
+    A slow reader gets fewer and longer pieces, and holds nobody else up. If its replica is lost
+    before any text has come, `move` has another admit it, and the reader never knows.
     """
 
     ending: Ending
 
-    def __init__(self, link: "ReplicaLink", request_id: str, name: str | None) -> None:
-        self.id = request_id
+    def __init__(
+        self,
+        request: GenerationRequest,
+        name: str | None = None,
+        move: Callable[["Generation"], Coroutine[Any, Any, None]] | None = None,
+        on_end: Callable[["Generation"], None] = lambda _: None,
+    ) -> None:
+        self.id = request.id
         self.name = name
-        self._link = link
+        self.request = request
+        self.link: ReplicaLink | None = None  # while a replica has it
+        self._move = move
+        self._on_end = on_end
+        self._attempts = 0
+        self._moves_left = MAX_MOVES
+        self._moving: asyncio.Task[None] | None = None
         self._unread = ""
         self._outcome: Ending | XinfError | None = None
         self._has_news = asyncio.Event()
@@ -45,21 +60,61 @@ class Generation:
         text, self._unread = self._unread, ""
         return text
 
+    @property
+    def has_ended(self) -> bool:
+        return self._outcome is not None
+
     def close(self) -> None:
         """Stop generating, if it has not ended. Call this when nobody is listening any more."""
-        self._link.drop(self, Ending("abort"))
+        self.finish(Ending("abort"))
+
+    async def abort(self) -> None:
+        """Stop generating, but deliver the text so far."""
+        self._moves_left = 0
+        if self.link is None:
+            self.close()
+        else:
+            await self.link.replica.abort(self.request.id)
+
+    def next_attempt(self) -> GenerationRequest:
+        """Each has an id of its own, so that news of an earlier one is not taken for it."""
+        if self._attempts:
+            self.request = replace(self.request, id=f"{self.id}.{self._attempts}")
+        self._attempts += 1
+        return self.request
 
     def receive(self, text: str) -> None:
+        self._moves_left = 0
         if len(self._unread) > MAX_UNREAD_CHARS:
-            error = XinfError(f"The client fell more than {MAX_UNREAD_CHARS} characters behind.")
-            self._link.drop(self, error)
+            self.finish(
+                XinfError(f"The client fell more than {MAX_UNREAD_CHARS} characters behind.")
+            )
         else:
             self._unread += text
             self._has_news.set()
 
+    def lose_replica(self, error: XinfError) -> None:
+        if self._move is not None and self._moves_left and isinstance(error, UnavailableError):
+            self._moves_left -= 1
+            self._moving = asyncio.create_task(self._finish_on_error(self._move))
+        else:
+            self.finish(error)
+
     def finish(self, outcome: Ending | XinfError) -> None:
-        self._outcome = outcome
-        self._has_news.set()
+        if self._outcome is None:
+            self._outcome = outcome
+            if self.link is not None:
+                self.link.drop(self)
+            if self._moving is not None:
+                self._moving.cancel()
+            self._has_news.set()
+            self._on_end(self)
+
+    async def _finish_on_error(self, move: Callable[[Self], Coroutine[Any, Any, None]]) -> None:
+        try:
+            await move(self)
+        except XinfError as error:
+            self.finish(error)
 
 
 class ReplicaLink:
@@ -67,36 +122,68 @@ class ReplicaLink:
 
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
+        self.last_failure = float("-inf")  # by the event loop's clock
         self._caller = uuid4().hex
         self._cursor = 0
-        self._generations: dict[str, Generation] = {}
+        self._generations: dict[str, Generation] = {}  # by the id of the attempt
+        self._admissions: dict[str, asyncio.Future[XinfError | None]] = {}  # those unanswered
         self._is_polling = False
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def generate(self, request: GenerationRequest, name: str | None = None) -> Generation:
+    @property
+    def load(self) -> int:
+        return len(self._generations)
+
+    async def admit(self, generation: Generation) -> None:
         """Returns once the model has admitted the request, and raises if it will not."""
-        generation = self._generations[request.id] = Generation(self, request.id, name)
+        request = generation.next_attempt()
+        self._generations[request.id], generation.link = generation, self
+        verdict = self._admissions[request.id] = asyncio.get_running_loop().create_future()
+        self._in_background(self._submit(request))  # so that `fail` can end the wait
+        try:
+            if error := await verdict:
+                raise error
+        except BaseException:
+            if generation.link is self:
+                self.drop(generation)  # after a cancel or a timeout it may have been admitted
+            raise
+        finally:
+            self._admissions.pop(request.id, None)
+
+    def drop(self, generation: Generation) -> None:
+        """Forget the request, and have the replica end it."""
+        del self._generations[generation.request.id]
+        generation.link = None
+        self._in_background(self._abort_quietly(generation.request.id))
+
+    def fail(self, error: XinfError) -> None:
+        """The replica is lost. Its requests move to another, or end with `error`."""
+        self.last_failure = asyncio.get_running_loop().time()
+        for request_id, generation in list(self._generations.items()):
+            self.drop(generation)
+            if not self._answer(request_id, error):
+                generation.lose_replica(error)
+
+    def _answer(self, request_id: str, verdict: XinfError | None) -> bool:
+        """False if nobody was waiting for it."""
+        waiting = self._admissions.pop(request_id, None)
+        if waiting is None or waiting.done():
+            return False
+        waiting.set_result(verdict)
+        return True
+
+    async def _submit(self, request: GenerationRequest) -> None:
         try:
             await self.replica.submit(self._caller, request)
-        except BaseException:
-            generation.close()  # after a cancel or a timeout it may have been admitted
-            raise
-        if not self._is_polling:
-            self._is_polling = True
-            self._in_background(self._poll_while_needed())
-        return generation
-
-    async def abort(self, name: str) -> bool:
-        """End the requests with this id or name. Each still gets its text so far."""
-        found = [g.id for g in self._generations.values() if name in (g.id, g.name)]
-        for request_id in found:
-            await self.replica.abort(request_id)
-        return bool(found)
-
-    def drop(self, generation: Generation, outcome: Ending | XinfError) -> None:
-        if self._generations.pop(generation.id, None) is not None:
-            generation.finish(outcome)
-            self._in_background(self._abort_quietly(generation.id))
+        except XinfError as error:
+            if isinstance(error, UnavailableError):
+                self.last_failure = asyncio.get_running_loop().time()
+            self._answer(request.id, error)
+        else:
+            self._answer(request.id, None)
+            if not self._is_polling:
+                self._is_polling = True
+                self._in_background(self._poll_while_needed())
 
     async def _abort_quietly(self, request_id: str) -> None:
         with suppress(UnavailableError):  # if it is not dead, the lease ends the request
@@ -111,18 +198,20 @@ class ReplicaLink:
                     batch = await self.replica.poll(self._caller, self._cursor)
                 self._deliver(batch)
         except XinfError as error:
-            for generation in list(self._generations.values()):
-                self.drop(generation, error)
+            self.fail(error)
         finally:
             self._is_polling = False
 
     def _deliver(self, batch: Batch) -> None:
         self._cursor = batch.cursor
+        for request_id in (*batch.texts, *batch.endings) if self._admissions else ():
+            self._answer(request_id, None)  # the news has overtaken the admission
         for request_id, text in batch.texts.items():
             if generation := self._generations.get(request_id):
                 generation.receive(text)
         for request_id, ending in batch.endings.items():
             if generation := self._generations.pop(request_id, None):
+                generation.link = None
                 failed = ending.reason == "error"
                 generation.finish(
                     XinfError(ending.error or "The model failed.") if failed else ending

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Literal, Self
@@ -47,12 +47,17 @@ class Store:
         with explained(self.path):
             return dict(self._database.execute(f"SELECT name, json FROM {table} ORDER BY rowid"))
 
-    def put(self, table: Table, name: str, document: str | bytes) -> None:
+    def put(self, table: Table, name: str, document: str) -> None:
         """On disk when this returns."""
-        text = document if isinstance(document, str) else document.decode()
         upsert = f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET json = ?"
         with explained(self.path), self._database:
-            self._database.execute(upsert, (name, text, text))
+            self._database.execute(upsert, (name, document, document))
+
+    def replace(self, table: Table, documents: Mapping[str, str]) -> None:
+        """Make these the whole table, in one transaction."""
+        with explained(self.path), self._database:
+            self._database.execute(f"DELETE FROM {table}")
+            self._database.executemany(f"INSERT INTO {table} VALUES (?, ?)", documents.items())
 
     def delete(self, table: Table, name: str) -> None:
         with explained(self.path), self._database:
@@ -104,7 +109,7 @@ def _lock(path: Path) -> Iterator[None]:
     with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
-    with open(descriptor) as file:
+    with os.fdopen(descriptor) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -3,25 +3,19 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
 from xinf.errors import InvalidRequestError, NotFoundError
-from xinf.model.catalog import Family
+from xinf.model.catalog import HUB_ID, Family
 from xinf.model.spec import HubRepo, ModelSpec
 from xinf.protocol.management import LaunchRequest
-
-_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
 
 def resolve(request: LaunchRequest, families: Mapping[str, Family]) -> ModelSpec:
     name = request.model_name
     if family := families.get(name.lower()):
-        spec = _from_family(family, request)
-        if request.model_path:
-            return replace(spec, source=_folder(request.model_path, "model_path"))
-        return spec
+        return _from_family(family, request)
 
     source: HubRepo | Path
     if request.model_path:
@@ -29,7 +23,7 @@ def resolve(request: LaunchRequest, families: Mapping[str, Family]) -> ModelSpec
     elif name.startswith(("/", ".", "~")) or _find_folder(name):
         source = _folder(name, "model_name")
         name = source.name
-    elif _HUB_ID.fullmatch(name):
+    elif re.fullmatch(HUB_ID, name):
         source = HubRepo(name)
     else:
         near = get_close_matches(name.lower(), families) or sorted(families)
@@ -67,9 +61,17 @@ def _from_family(family: Family, request: LaunchRequest) -> ModelSpec:
             )
         variants = [v for v in variants if _plain(getattr(v, field)) == _plain(wanted)]
     chosen = variants[0]
+    source: HubRepo | Path
+    if request.model_path:
+        source = _folder(request.model_path, "model_path")
+    elif chosen.model_uri:
+        source = _folder(chosen.model_uri.removeprefix("file://"), "model_name")
+    else:
+        assert chosen.model_id is not None
+        source = HubRepo(chosen.model_id, chosen.model_revision)
     return ModelSpec(
         family.model_name,
-        HubRepo(chosen.model_id, chosen.model_revision),
+        source,
         format=chosen.model_format,
         quantization=chosen.quantization,
         family=family.model_name,

@@ -9,10 +9,13 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from xinf.protocol.body import Body
 
 Stage = Literal["pending", "downloading", "loading", "ready", "draining", "failed"]
+ModelState = Literal["launching", "ready", "degraded", "sleeping", "waking", "recovering", "failed"]
 Name = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00-\x1f]*$")]
+ReplicaCount = Annotated[int, Field(ge=1, le=10_000, strict=True)]
+GpuIndex = Annotated[int, Field(ge=0, lt=1000)]
 
 _UID = re.compile(r"\w[\w.:@+-]*(/\w[\w.:@+-]*)*", re.ASCII)
-_ROUTE_WORDS = frozenset({"cancel", "progress", "requests", "stats"})
+_ROUTE_WORDS = frozenset({"cancel", "logs", "progress", "requests", "scale", "stats"})
 
 
 class LaunchRequest(Body):
@@ -30,12 +33,14 @@ class LaunchRequest(Body):
     model_path: Name | None = None  # a folder to use in place of a download
     context_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
 
+    replica: ReplicaCount = 1
+    n_gpu: Any = "auto"  # for each replica; 0 is the CPU
+    gpu_idx: Annotated[tuple[GpuIndex, ...], Field(max_length=64)] = ()
+    worker_ip: Name | None = None  # a worker's host, or its whole address
+    idle_timeout: Annotated[float, Field(gt=0, le=10**9)] | None = None  # in seconds
+
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "replica": (1,),
         "n_worker": (1,),
-        "n_gpu": ("auto",),
-        "gpu_idx": ([],),
-        "worker_ip": (),
         "request_limits": (),
         "peft_model_config": ({},),
         "enable_thinking": (),
@@ -44,7 +49,6 @@ class LaunchRequest(Body):
         "enable_virtual_env": (False,),
         "virtual_env_packages": ([],),
         "virtual_env_find_links": ([],),
-        "trust_remote_code": (False,),
     }
 
     @property
@@ -68,6 +72,31 @@ class LaunchRequest(Body):
             raise ValueError('a size looks like 7, 0.5 or "0_5"')
         return size
 
+    @field_validator("n_gpu")
+    @classmethod
+    def _check_n_gpu(cls, count: Any) -> Any:
+        if not re.fullmatch(r"auto|\d{1,3}", str(count), re.ASCII):
+            raise ValueError('input should be "auto" or a number of GPUs, where 0 means the CPU')
+        return count
+
+    @field_validator("gpu_idx", mode="before")
+    @classmethod
+    def _allow_one_index(cls, indices: Any) -> Any:
+        return [indices] if type(indices) is int else indices
+
+
+class ScaleRequest(Body):
+    replica: ReplicaCount
+
+
+class RegistrationRequest(Body):
+    """The body of `POST /v1/model_registrations/{type}`."""
+
+    model: str  # the family's JSON, as a string
+    persist: bool = True  # if not, it lasts until the supervisor stops
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"worker_ip": ()}
+
 
 def is_valid_uid(uid: str) -> bool:
     """Whether `uid` can stand in a URL path with no doubt about where it ends."""
@@ -84,6 +113,28 @@ class Launched(Reply):
     model_uid: str
 
 
+class PlannedReplica(Reply):
+    worker: str
+    gpus: list[int]  # none means the CPU
+    reserved_bytes: int  # with the KV cache
+    kv_bytes: int
+
+
+class LaunchPlan(Launched):
+    """`POST /v1/models?dry_run=true`."""
+
+    replicas: list[PlannedReplica]
+    evicts: list[str]  # the uids that would be put to sleep
+
+
+class ReplicaDescription(PlannedReplica):
+    id: str
+    model_uid: str
+    stage: Stage
+    pid: int | None
+    used_bytes: int
+
+
 class LaunchProgress(Reply):
     """`GET /v1/models/{uid}/progress`. A failure stays readable until its uid is used again."""
 
@@ -92,6 +143,7 @@ class LaunchProgress(Reply):
     bytes_done: int = 0
     bytes_total: int = 0  # 0 when there is nothing to download
     error: str | None = None  # the cause, when the stage is "failed"
+    replicas: list[ReplicaDescription] = []
 
 
 class ModelDescription(Reply):
@@ -118,11 +170,34 @@ class ModelDescription(Reply):
 
     device: str
     engine_summary: str  # which runner and kernels are in use
+    state: ModelState
+    error: str | None  # why it has fewer ready replicas than it should
+    restarts: int
+    idle_timeout: float | None
+    replicas: list[ReplicaDescription]
 
 
 class ModelList(Reply):
     object: Literal["list"] = "list"
     data: list[ModelDescription]
+
+
+class DeviceDescription(Reply):
+    kind: str
+    index: int
+    name: str
+    total_bytes: int
+    free_bytes: int  # as measured
+    available_bytes: int  # that, less what replicas were promised and have not yet taken
+
+
+class WorkerDescription(Reply):
+    """An entry of `GET /v1/workers`."""
+
+    address: str
+    host: str
+    devices: list[DeviceDescription]
+    replicas: list[ReplicaDescription]
 
 
 class AbortResult(Reply):

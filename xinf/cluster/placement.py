@@ -1,0 +1,273 @@
+"""Finds memory for replicas. Pure, so it is tested without a cluster.
+
+A device has room for what was measured free, less what replicas were promised and have not yet
+taken. Workers on one host share its devices, and so those promises.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Self
+
+from xinf.cluster.state import Constraints, Device, ReplicaStatus, WorkerReport
+from xinf.errors import InvalidRequestError, UnavailableError, XinfError
+from xinf.model.memory import Footprint
+
+KV_SHARE = 0.25  # of the room that a replica's weights leave; the rest is for later models
+NO_MEMORY = "insufficient_memory"
+_WORKERS_NAMED = 4  # in a refusal
+
+_Pool = tuple[str, int | None]  # a host, and a GPU's index or `None` for main memory
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """What each replica of one launch asks for."""
+
+    footprint: Footprint
+    constraints: Constraints = field(default_factory=Constraints)
+    siblings: tuple["Spot", ...] = ()  # where its other replicas are
+    avoid: str | None = None  # a worker to choose last
+
+
+@dataclass(frozen=True, slots=True)
+class Spot:
+    """Memory for one replica."""
+
+    worker: str
+    gpus: tuple[int, ...]
+    reserved_bytes: int
+    kv_bytes: int = 0
+
+    @classmethod
+    def held_by(cls, worker: str, replica: ReplicaStatus) -> Self:
+        """What comes free when the replica ends."""
+        assignment = replica.assignment
+        return cls(worker, assignment.gpus, max(assignment.reserved_bytes, replica.used_bytes))
+
+
+class Room:
+    """The memory that a cluster has left. `place` takes from it, and `release` gives back.
+
+    The workers in `troubles` are given nothing, for the reason that it holds.
+    """
+
+    def __init__(self, reports: Iterable[WorkerReport], troubles: Mapping[str, str] = {}) -> None:
+        self._workers = {report.address: report for report in reports}
+        self._troubles = troubles
+        self._promised: defaultdict[_Pool, int] = defaultdict(int)
+        self._neighbours: defaultdict[str, list[str]] = defaultdict(list)  # by host
+        self._cpus: dict[str, list[Device]] = {}
+        self._gpus: dict[str, list[Device]] = {}
+        for address, report in self._workers.items():
+            self._neighbours[report.host].append(address)
+            self._cpus[address] = [d for d in report.devices if d.kind == "cpu"]
+            self._gpus[address] = [d for d in report.devices if d.kind != "cpu"]
+            for replica in report.replicas:
+                untaken = max(replica.assignment.reserved_bytes - replica.used_bytes, 0)
+                self._promise(address, replica.assignment.gpus, untaken)
+        # Each worker's roomiest device, so that a search can skip nearly all of the workers.
+        self._best_cpu: dict[str, int] = {}
+        self._best_gpu: dict[str, int] = {}
+        for address in self._workers:
+            self._rank(address)
+
+    def available(self, worker: str, device: Device) -> int:
+        host = self._workers[worker].host
+        pool = host, device.index if device.kind == "cuda" else None
+        return device.free_bytes - self._promised.get(pool, 0)
+
+    def place(self, need: Need, count: int) -> list[Spot]:
+        """Take room for `count` replicas, or for as many as fit."""
+        spots = self._place(need, count, KV_SHARE)
+        if 0 < len(spots) < count:  # perhaps the first ones' KV caches took the others' room
+            self.release(spots)
+            spots = self._place(need, count, kv_share=0)
+        return spots
+
+    def fits(self, need: Need, count: int) -> bool:
+        spots = self._place(need, count, kv_share=0)
+        self.release(spots)
+        return len(spots) == count
+
+    def take(self, spots: Iterable[Spot], sign: int = 1) -> None:
+        for spot in spots:
+            self._promise(spot.worker, spot.gpus, sign * spot.reserved_bytes)
+            for address in self._neighbours[self._workers[spot.worker].host]:
+                self._rank(address)
+
+    def release(self, spots: Iterable[Spot]) -> None:
+        self.take(spots, sign=-1)
+
+    def copy(self) -> Self:
+        room = copy(self)
+        room._promised = self._promised.copy()
+        room._best_cpu, room._best_gpu = self._best_cpu.copy(), self._best_gpu.copy()
+        return room
+
+    def why_no_worker(self, constraints: Constraints) -> XinfError | None:
+        """Why no worker would do, however much memory it had."""
+        if not self._workers:
+            return UnavailableError("The cluster has no worker. Start one with `xinf worker`.")
+        if not (named := self._named(constraints)):
+            return InvalidRequestError(
+                f"worker_ip: no worker is at {constraints.worker_ip}. "
+                f"There are {_some(sorted(self._workers), ', ')}.",
+                param="worker_ip",
+            )
+        if not (usable := self.usable_workers(constraints)):
+            return UnavailableError(_some([self._troubles[address] for address in named], " "))
+        count = self._gpu_count(constraints, usable)
+        if count and all(len(self._devices(a, constraints, count)) < count for a in usable):
+            among = f" among {list(constraints.gpu_idx)}" if constraints.gpu_idx else ""
+            offers = [f"{a} has {[d.index for d in self._gpus[a]] or 'none'}" for a in usable]
+            return InvalidRequestError(
+                f"Each replica needs {count} GPU{'s' * (count > 1)}{among}, and no worker has "
+                f"that: {_some(offers, '; ')}.",
+                param="gpu_idx" if constraints.gpu_idx else "n_gpu",
+            )
+        return None
+
+    def refusal(self, uid: str, need: Need, missing: int) -> XinfError:
+        """Why `missing` more replicas do not fit, with the numbers."""
+        if error := self.why_no_worker(need.constraints):
+            return error
+        usable = self.usable_workers(need.constraints)
+        count = self._gpu_count(need.constraints, usable)
+        demand = need.footprint.accelerator if count else need.footprint.cpu
+        devices = [(a, d) for a in usable for d in self._devices(a, need.constraints, count)]
+        offers = [
+            f"{device.kind}:{device.index} of {address} has "
+            f"{_size(max(self.available(address, device), 0))} of {_size(device.total_bytes)} left"
+            for address, device in sorted(devices, key=lambda pair: -self.available(*pair))
+        ]
+        spread = f" over {count} GPUs" if count > 1 else ""
+        return InvalidRequestError(
+            f"There is not enough memory for {missing} more replica{'s' * (missing > 1)} of "
+            f"{uid!r}. Each needs {_size(demand.fixed_bytes + demand.min_kv_bytes)}{spread}: "
+            f"{_size(demand.fixed_bytes)} for its weights and process, and at least "
+            f"{_size(demand.min_kv_bytes)} of KV cache. But {_some(offers, '; ')}. Terminate a "
+            "model, add a worker, or ask for a shorter context_length or fewer replicas.",
+            code=NO_MEMORY,
+        )
+
+    def usable_workers(self, constraints: Constraints) -> list[str]:
+        named = self._named(constraints)
+        return [a for a in named if a not in self._troubles] if self._troubles else named
+
+    def _named(self, constraints: Constraints) -> list[str]:
+        if (name := constraints.worker_ip) is None:
+            return list(self._workers)
+        return [
+            address
+            for address, report in self._workers.items()
+            if name in (address, address.rpartition(":")[0].strip("[]"), report.host)
+        ]
+
+    def _gpu_count(self, constraints: Constraints, workers: Collection[str]) -> int:
+        # A model that is too big for the GPUs is refused, not quietly run a hundred times slower.
+        if constraints.n_gpu is None:
+            return int(any(map(self._gpus.__getitem__, workers)))
+        return constraints.n_gpu
+
+    def _devices(self, worker: str, constraints: Constraints, gpu_count: int) -> list[Device]:
+        if not gpu_count:
+            return self._cpus[worker]
+        allowed = constraints.gpu_idx
+        return [d for d in self._gpus[worker] if not allowed or d.index in allowed]
+
+    def _place(self, need: Need, count: int, kv_share: float) -> list[Spot]:
+        """Each replica goes to the host with the fewest of its siblings, then to the roomiest."""
+        workers = self.usable_workers(need.constraints)
+        gpu_count = self._gpu_count(need.constraints, workers)
+        best = self._best_gpu if gpu_count else self._best_cpu
+        demand = need.footprint.accelerator if gpu_count else need.footprint.cpu
+        least = (demand.fixed_bytes + demand.min_kv_bytes) // max(gpu_count, 1)
+        crowding = _Crowding(self._workers, need.avoid)
+        for sibling in need.siblings:
+            crowding.add(sibling)
+
+        spots: list[Spot] = []
+        while len(spots) < count:
+            workers.sort(key=best.__getitem__, reverse=True)
+            spot = None
+            for address in crowding.ordered(workers):
+                if best[address] >= least and (
+                    spot := self._spot_on(address, need, gpu_count, kv_share, crowding)
+                ):
+                    break
+            if spot is None:
+                break
+            self.take([spot])
+            crowding.add(spot)
+            spots.append(spot)
+        return spots
+
+    def _spot_on(
+        self, worker: str, need: Need, gpu_count: int, kv_share: float, crowding: "_Crowding"
+    ) -> Spot | None:
+        demand = need.footprint.accelerator if gpu_count else need.footprint.cpu
+        parts = max(gpu_count, 1)  # which share the replica equally
+        choices = sorted(
+            (crowding.on_gpu[worker, device.index], -room, device.index)
+            for device in self._devices(worker, need.constraints, gpu_count)
+            if (room := parts * self.available(worker, device))
+            >= demand.fixed_bytes + demand.min_kv_bytes
+        )[:parts]
+        if len(choices) < parts:
+            return None
+        spare = min(-negated for _, negated, _ in choices) - demand.fixed_bytes
+        kv_bytes = max(demand.min_kv_bytes, min(int(kv_share * spare), demand.max_kv_bytes))
+        gpus = tuple(sorted(index for *_, index in choices)) if gpu_count else ()
+        return Spot(worker, gpus, demand.fixed_bytes + kv_bytes, kv_bytes)
+
+    def _promise(self, worker: str, gpus: tuple[int, ...], size: int) -> None:
+        host, devices = self._workers[worker].host, self._gpus[worker]
+        if not gpus or (devices and devices[0].kind == "mps"):  # whose memory is the CPU's
+            self._promised[host, None] += size
+        else:
+            for index in gpus:
+                self._promised[host, index] += int(size / len(gpus))
+
+    def _rank(self, worker: str) -> None:
+        for best, devices in ((self._best_cpu, self._cpus), (self._best_gpu, self._gpus)):
+            best[worker] = max((self.available(worker, d) for d in devices[worker]), default=-1)
+
+
+class _Crowding:
+    """How many replicas of one launch each host, worker and GPU has."""
+
+    def __init__(self, workers: Mapping[str, WorkerReport], avoid: str | None) -> None:
+        self._workers = workers
+        self._avoid = avoid
+        self._on_host: dict[str, int] = {}
+        self._on_worker: dict[str, int] = {}
+        self.on_gpu: Counter[tuple[str, int]] = Counter()
+
+    def add(self, spot: Spot) -> None:
+        host = self._workers[spot.worker].host
+        self._on_host[host] = self._on_host.get(host, 0) + 1
+        self._on_worker[spot.worker] = self._on_worker.get(spot.worker, 0) + 1
+        self.on_gpu.update((spot.worker, index) for index in spot.gpus)
+
+    def ordered(self, workers: list[str]) -> Iterable[str]:
+        """The least crowded first, and otherwise as given. Lazy, as the first often fits."""
+        crowded: list[tuple[int, int, int, str]] = []
+        for address in workers:
+            if on_host := self._on_host.get(self._workers[address].host):
+                crowded.append((on_host, self._on_worker.get(address, 0), len(crowded), address))
+            elif address != self._avoid:
+                yield address
+        yield from (address for *_, address in sorted(crowded) if address != self._avoid)
+        if self._avoid in workers:
+            yield self._avoid
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def _some(items: list[str], separator: str) -> str:
+    others = len(items) - _WORKERS_NAMED
+    return separator.join(items[:_WORKERS_NAMED]) + f" (and {others} more)" * (others > 0)
