@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from xinf.cluster.link import MAX_UNREAD_CHARS, ReplicaLink
+from xinf.cluster.link import MAX_UNREAD_CHARS, Generation, ReplicaLink
 from xinf.cluster.outbox import Outbox
 from xinf.engine.request import SamplingParams
 from xinf.errors import UnavailableError, XinfError
@@ -41,7 +41,9 @@ class Wire:
 
 
 async def start(link, request_id):
-    return await link.generate(GenerationRequest(request_id, "Hi", SamplingParams()))
+    generation = Generation(GenerationRequest(request_id, "Hi", SamplingParams()))
+    await link.admit(generation)
+    return generation
 
 
 async def test_a_lost_reply_loses_no_text_and_repeats_none():

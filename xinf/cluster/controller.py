@@ -73,20 +73,21 @@ class Controller:
             while True:
                 started = self.clock()
                 if started - previous > _PAUSE_SECONDS:
-                    self.fleet.excuse(started - previous)
+                    self.fleet.excuse(started - previous, started)
                 previous = started
                 self._has_work.clear()
                 try:
                     self.step()
                 except Exception:  # such as a full disk. Giving up would freeze the cluster
                     logger.exception("A reconcile pass failed.")
+                    self._wake_waiters()
                 await asyncio.sleep(min(_REST_RATIO * (self.clock() - started), TICK_SECONDS))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(TICK_SECONDS):
                         await self._has_work.wait()
         finally:
             self._has_stopped = True
-            self._passed.set()
+            self._wake_waiters()
             for task in self._tasks:
                 task.cancel()
 
@@ -117,8 +118,7 @@ class Controller:
             self._advance(deployment, now)
         self._carry_out(self.plan(self.deployments.all()), now)
         self._observe(now)  # so that no request is routed to a replica that was just stopped
-        self._passed.set()
-        self._passed = asyncio.Event()
+        self._wake_waiters()
 
     def plan(self, deployments: list[Deployment]) -> Plan:
         now, is_complete = self.clock(), self.fleet.is_complete
@@ -284,6 +284,10 @@ class Controller:
         if addresses != self._remembered:
             self._store.replace("workers", dict.fromkeys(addresses, "{}"))
             self._remembered = addresses
+
+    def _wake_waiters(self) -> None:
+        self._passed.set()
+        self._passed = asyncio.Event()
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

@@ -87,6 +87,14 @@ class Deployments:
             if len(self._failures) > _MAX_FAILURES_KEPT:
                 del self._failures[next(iter(self._failures))]
 
+    def discard_unrestored(self, uid: str) -> bool:
+        """Forget a saved launch that could not be restored. False if `uid` is not one."""
+        if uid not in self._failures or self._failures[uid][0] is not None:
+            return False
+        self._store.delete("launches", uid)
+        del self._failures[uid]
+        return True
+
     def _admit(self, deployment: Deployment) -> None:
         now = self._clock()
         deployment.wanted_since = deployment.last_used = deployment.last_placed = now

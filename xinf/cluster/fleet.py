@@ -112,11 +112,11 @@ class Fleet:
                 logger.warning("Worker %s is lost: silent for %g s.", address, self._timeout)
                 yield self._members.pop(address).report
 
-    def excuse(self, seconds: float) -> None:
+    def excuse(self, seconds: float, now: float) -> None:
         """The supervisor itself stood still for this long, so the silence was not the workers'."""
         self._expected_until += seconds
         for member in self._members.values():
-            member.heard += seconds
+            member.heard = min(member.heard + seconds, now)
 
     def begin_start(self, worker: str, assignment: Assignment) -> None:
         self._members[worker].starting[assignment.replica_id] = assignment

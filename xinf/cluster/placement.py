@@ -70,8 +70,7 @@ class Room:
         # Each worker's roomiest device, so that a search can skip nearly all of the workers.
         self._best_cpu: dict[str, int] = {}
         self._best_gpu: dict[str, int] = {}
-        for address in self._workers:
-            self._rank(address)
+        self._unranked = set(self._workers)
 
     def available(self, worker: str, device: Device) -> int:
         host = self._workers[worker].host
@@ -94,15 +93,14 @@ class Room:
     def take(self, spots: Iterable[Spot], sign: int = 1) -> None:
         for spot in spots:
             self._promise(spot.worker, spot.gpus, sign * spot.reserved_bytes)
-            for address in self._neighbours[self._workers[spot.worker].host]:
-                self._rank(address)
+            self._unranked.update(self._neighbours[self._workers[spot.worker].host])
 
     def release(self, spots: Iterable[Spot]) -> None:
         self.take(spots, sign=-1)
 
     def copy(self) -> Self:
         room = copy(self)
-        room._promised = self._promised.copy()
+        room._promised, room._unranked = self._promised.copy(), self._unranked.copy()
         room._best_cpu, room._best_gpu = self._best_cpu.copy(), self._best_gpu.copy()
         return room
 
@@ -190,6 +188,8 @@ class Room:
 
         spots: list[Spot] = []
         while len(spots) < count:
+            while self._unranked:
+                self._rank(self._unranked.pop())
             workers.sort(key=best.__getitem__, reverse=True)
             spot = None
             for address in crowding.ordered(workers):

@@ -87,6 +87,12 @@ def reconcile(
         for each in short:
             if each.launch.id in held:  # or it has just been evicted
                 plan.decisions[each.launch.id] = placer.decide(each)
+
+    # In this same plan, or a victim's next request would wake it before it had gone.
+    for decision in plan.decisions.values():
+        for victim in decision.evictions:
+            for report, replica in staying[victim.launch.id]:
+                plan.stops.append(Stop(report.address, replica.id, is_graceful=True))
     return plan
 
 

@@ -103,6 +103,8 @@ class Supervisor:
 
     async def terminate(self, uid: str) -> None:
         """Returns when the model's processes and downloads are gone, or their workers are lost."""
+        if self.deployments.discard_unrestored(uid):
+            return
         deployment = self.deployments.find(uid)
         if deployment.info is None:
             cancelled = LaunchError(
