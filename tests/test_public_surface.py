@@ -40,12 +40,23 @@ def test_the_client_and_its_handles_have_only_the_promised_methods():
         "abort_request",
         "cancel_launch_model",
         "close",
+        "create_key",
         "describe_model",
         "get_launch_model_progress",
         "get_model",
+        "get_model_logs",
+        "get_model_registration",
+        "get_workers_info",
         "launch_model",
+        "list_keys",
+        "list_model_registrations",
         "list_models",
+        "plan_launch",
+        "register_model",
+        "revoke_key",
+        "scale_model",
         "terminate_model",
+        "unregister_model",
     ]
     assert public_names(xinf.client.RESTfulGenerateModelHandle) == ["generate"]
     assert public_names(xinf.client.RESTfulChatModelHandle) == ["chat", "generate"]
