@@ -118,27 +118,33 @@ class Worker(Daemon):
 class Server(Daemon):
     """`xinf serve` or `xinf supervisor`, on a free port. The tests reach it on loopback."""
 
-    def __init__(self, home, env=None, role="serve", host="127.0.0.1"):
+    def __init__(self, home, env=None, role="serve", host="127.0.0.1", api_key=None):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        env = (env or {}) | ({"XINF_API_KEY": api_key} if api_key else {})
         super().__init__(home, [role, "--host", host, "--port", str(self.port)], env)
 
     def openai(self):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
     def get(self, path, **kwargs):
-        return requests.get(self.url + path, timeout=300, **kwargs)
+        return self._call("GET", path, **kwargs)
 
     def post(self, path, json=None, **kwargs):
-        return requests.post(self.url + path, json=json, timeout=300, **kwargs)
+        return self._call("POST", path, json=json, **kwargs)
 
     def delete(self, path):
-        return requests.delete(self.url + path, timeout=300)
+        return self._call("DELETE", path)
 
     def launch(self, model_name, **body):
         reply = self.post("/v1/models", {"model_name": str(model_name), **body})
         assert reply.status_code == 200, reply.text
         return reply.json()["model_uid"]
+
+    def _call(self, method, path, headers=None, **kwargs):
+        headers = self._headers | (headers or {})
+        return requests.request(method, self.url + path, headers=headers, timeout=300, **kwargs)
 
     def _is_up(self):
         try:

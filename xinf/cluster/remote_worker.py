@@ -61,17 +61,13 @@ async def _work(endpoint: str, host: str | None) -> None:
     async with AsyncExitStack() as stack:
         pool = await create_pool(host or own_host, key)
         stack.push_async_callback(pool.stop)
+        await _check_actor_port(endpoint, supervisor_address)
         address = f"{own_host}:{port_of(pool)}"
         membership = _Membership(endpoint, key, supervisor_address)
         worker = build_worker(address, host or own_host, membership.report)
         await stack.enter_async_context(serving(pool, WORKER, worker))
-        try:
+        with suppress(XinfError):  # the worker's own loop tries on
             await membership.report(worker.report())
-        except UnavailableError as error:
-            raise XinfError(
-                f"{endpoint} accepted the key, but its actor port {supervisor_address} cannot be "
-                f"used. Check the firewall, and with TLS the certificates. {error}"
-            ) from error
         logger.info("Joined %s as %s", endpoint, address)
         with suppress(asyncio.CancelledError):
             await asyncio.Future()
@@ -93,6 +89,16 @@ async def _wait_for_supervisor(endpoint: str, key: str) -> str:
                 logger.info("%s Waiting for a supervisor to start there.", error)
             has_said_so = True
         await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _check_actor_port(endpoint: str, address: str) -> None:
+    try:
+        await connect(Supervisor, address, SUPERVISOR).status()
+    except UnavailableError as error:
+        raise XinfError(
+            f"{endpoint} accepted the key, but its actor port cannot be used. Check the firewall, "
+            f"and with TLS the certificates. {error}"
+        ) from error
 
 
 def _own_host(host: str | None, supervisor_address: str) -> str:

@@ -18,6 +18,7 @@ from xinf.errors import LaunchError, error_from_response
 from xinf.model.spec import HubRepo
 
 _GRACE_SECONDS = 3  # for the child to delete its partial file
+_SURVEY_SECONDS = 25
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the first kind that a model has
 
@@ -45,7 +46,14 @@ async def survey(source: HubRepo | Path) -> Survey:
     if folder is not None:
         return await asyncio.to_thread(_survey_folder, folder)
     assert isinstance(source, HubRepo)
-    found = await _ask_hub("survey", source, lambda *_: None)
+    try:
+        async with asyncio.timeout(_SURVEY_SECONDS):
+            found = await _ask_hub("survey", source, lambda *_: None)
+    except TimeoutError:
+        raise LaunchError(
+            f"{source.id} is not cached, and the hub did not answer in {_SURVEY_SECONDS} seconds. "
+            "Check the network and HF_ENDPOINT."
+        ) from None
     return Survey(_read_config(Path(found["folder"])), found["weight_bytes"])
 
 

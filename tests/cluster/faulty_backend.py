@@ -1,0 +1,29 @@
+"""The built-in engine, with a child server beside it and a step that can be made to hang."""
+
+import os
+import subprocess
+import threading
+from pathlib import Path
+
+from xinf.model.backends import register_backend
+from xinf.model.llm.transformers.backend import TransformersBackend
+
+
+@register_backend
+class FaultyBackend(TransformersBackend):
+    name = "Faulty"
+    priority = -1
+
+    def load(self, folder, cache_dir, grant):
+        self.child_server = subprocess.Popen(["sleep", "3600"])
+        print(f"Process {os.getpid()} has started its child server.")
+        engine = super().load(folder, cache_dir, grant)
+        execute = engine._execute
+
+        def execute_or_hang(step):
+            if (Path(os.environ["XINF_HOME"]) / f"hang-{os.getpid()}").exists():
+                threading.Event().wait()
+            return execute(step)
+
+        engine._execute = execute_or_hang
+        return engine
