@@ -127,7 +127,7 @@ async def test_a_request_that_nobody_admits_waits_a_bounded_time(stage):
     await stage.lose(*stage.workers)
     assert not asking.done()
     await stage.advance(TIMING.request_wait)
-    with pytest.raises(UnavailableError, match="recovering. The cluster has no worker"):
+    with pytest.raises(UnavailableError, match=r"recovering\. The cluster has no worker"):
         await asking
 
 

@@ -14,9 +14,10 @@ from uuid import uuid4
 from xinf.cluster.deployment import Deployment
 from xinf.cluster.deployments import Deployments
 from xinf.cluster.fleet import Fleet, Placed
-from xinf.cluster.placement import Room, Spot
+from xinf.cluster.placement import Spot
 from xinf.cluster.reconcile import Decision, Plan, Stop, reconcile
 from xinf.cluster.restarts import Crash
+from xinf.cluster.roster import Roster
 from xinf.cluster.state import Assignment, Launch, ReplicaStatus, WorkerReport
 from xinf.cluster.store import Store
 from xinf.cluster.timing import Timing
@@ -61,7 +62,7 @@ class Controller:
         self.fleet = Fleet(timing.worker_timeout, self._remembered, clock())
         self._ready_since: dict[str, float] = {}  # by replica id
         self._failed: set[str] = set()  # replica ids, while they are reported
-        self._measuring: set[str] = set()  # launch ids
+        self._measuring: dict[Deployment, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._has_work = asyncio.Event()
         self._passed = asyncio.Event()
@@ -113,6 +114,9 @@ class Controller:
             for replica in report.replicas:
                 self._lose(replica, f"The worker at {report.address} has stopped answering.")
         self._remember_workers()
+        for deployment, measuring in list(self._measuring.items()):
+            if deployment.ending is not None or measuring.done():
+                self._measuring.pop(deployment).cancel()
         self._observe(now)
         for deployment in self.deployments.all():
             self._advance(deployment, now)
@@ -133,14 +137,14 @@ class Controller:
         """Ask the workers that could run it in turn. At first, wait a while for one to join."""
         deadline = self.clock() + self.timing.worker_timeout
         while True:
-            room = Room(self.fleet.reports(), self.fleet.troubles())
-            if error := room.why_no_worker(launch.constraints):
+            roster = Roster(self.fleet.reports(), self.fleet.troubles())
+            if error := roster.why_none(launch.constraints):
                 may_join = isinstance(error, UnavailableError) or not self.fleet.is_complete
                 if not may_join or self.clock() >= deadline:
                     raise error
                 await self.next_pass()
                 continue
-            worker = room.usable_workers(launch.constraints)[0]
+            worker = roster.workers(launch.constraints)[0]
             try:
                 return await self._while_alive(worker, self.connect(worker).measure(launch))
             except UnavailableError as error:
@@ -188,9 +192,8 @@ class Controller:
     def _advance(self, deployment: Deployment, now: float) -> None:
         """The changes of state that need no placement."""
         if deployment.footprint is None:
-            if deployment.launch.id not in self._measuring:
-                self._measuring.add(deployment.launch.id)
-                self._in_background(self._measure(deployment))
+            if deployment not in self._measuring:
+                self._measuring[deployment] = self._in_background(self._measure(deployment))
             return
         if self.fleet.is_complete:
             deployment.is_inherited = False
@@ -213,6 +216,7 @@ class Controller:
         for deployment in self.deployments.all():
             decision = plan.decisions.get(deployment.launch.id, Decision())
             for spot in decision.now:
+                deployment.last_loading = now
                 self._order_start(deployment.launch, spot)
             for victim in decision.evictions:
                 logger.info("Evicting %s to make room for %s.", victim.launch.uid, deployment.uid)
@@ -256,7 +260,6 @@ class Controller:
             if not self._has_stopped:
                 self.deployments.withdraw(deployment, error, is_failure=True)
         finally:
-            self._measuring.discard(deployment.launch.id)
             self.nudge()
 
     async def _while_alive(self, worker: str, call: Coroutine[Any, Any, Footprint]) -> Footprint:
@@ -289,7 +292,8 @@ class Controller:
         self._passed.set()
         self._passed = asyncio.Event()
 
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task

@@ -18,7 +18,6 @@ from xinf.model.llm.model import ModelInfo
 from xinf.model.memory import Footprint
 from xinf.model.spec import ModelSpec
 from xinf.model.trust import check_remote_code
-from xinf.model.trust import check_remote_code
 from xinf.protocol.management import LaunchRequest, ModelState, is_valid_uid
 
 _GRACE = 1.0  # seconds, in which the requests that woke a model reach it
@@ -146,7 +145,6 @@ class Deployment:
         if request.context_length is not None:
             options["context_length"] = request.context_length
         backend = choose_backend(spec, request.model_engine)(options)
-        check_remote_code(backend)
         check_remote_code(backend)
         uid = request.model_uid or spec.name[:200]
         if not is_valid_uid(uid):

@@ -68,10 +68,11 @@ class Deployments:
         self._failures.pop(deployment.uid, None)
         self._admit(deployment)
 
-    def update(self, deployment: Deployment, **changes: Any) -> None:
-        """Change fields that are kept on disk."""
+    def update(self, deployment: Deployment, *, sync: bool = False, **changes: Any) -> None:
+        """Change fields that are kept on disk. `sync` those that could not be found out again."""
         if deployment.ending is None:
-            self._store.put("launches", deployment.uid, replace(deployment, **changes).to_json())
+            document = replace(deployment, **changes).to_json()
+            self._store.put("launches", deployment.uid, document, sync=sync)
             for name, value in changes.items():
                 setattr(deployment, name, value)
 

@@ -5,18 +5,18 @@ taken. Workers on one host share its devices, and so those promises.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Self
 
+from xinf.cluster.roster import Roster, abridged
 from xinf.cluster.state import Constraints, Device, ReplicaStatus, WorkerReport
-from xinf.errors import InvalidRequestError, UnavailableError, XinfError
+from xinf.errors import InvalidRequestError, XinfError
 from xinf.model.memory import Footprint
 
 KV_SHARE = 0.25  # of the room that a replica's weights leave; the rest is for later models
 NO_MEMORY = "insufficient_memory"
-_WORKERS_NAMED = 4  # in a refusal
 
 _Pool = tuple[str, int | None]  # a host, and a GPU's index or `None` for main memory
 
@@ -48,22 +48,20 @@ class Spot:
 
 
 class Room:
-    """The memory that a cluster has left. `place` takes from it, and `release` gives back.
-
-    The workers in `troubles` are given nothing, for the reason that it holds.
-    """
+    """The memory that a cluster has left. `place` takes from it, and `release` gives back."""
 
     def __init__(self, reports: Iterable[WorkerReport], troubles: Mapping[str, str] = {}) -> None:
-        self._workers = {report.address: report for report in reports}
-        self._troubles = troubles
+        self._roster = Roster(reports, troubles)
+        self._workers = self._roster.reports
         self._promised: defaultdict[_Pool, int] = defaultdict(int)
         self._neighbours: defaultdict[str, list[str]] = defaultdict(list)  # by host
-        self._cpus: dict[str, list[Device]] = {}
-        self._gpus: dict[str, list[Device]] = {}
+        self._unified = {  # the hosts whose GPU uses main memory
+            report.host
+            for report in self._workers.values()
+            if any(device.kind == "mps" for device in report.devices)
+        }
         for address, report in self._workers.items():
             self._neighbours[report.host].append(address)
-            self._cpus[address] = [d for d in report.devices if d.kind == "cpu"]
-            self._gpus[address] = [d for d in report.devices if d.kind != "cpu"]
             for replica in report.replicas:
                 untaken = max(replica.assignment.reserved_bytes - replica.used_bytes, 0)
                 self._promise(address, replica.assignment.gpus, untaken)
@@ -104,37 +102,14 @@ class Room:
         room._best_cpu, room._best_gpu = self._best_cpu.copy(), self._best_gpu.copy()
         return room
 
-    def why_no_worker(self, constraints: Constraints) -> XinfError | None:
-        """Why no worker would do, however much memory it had."""
-        if not self._workers:
-            return UnavailableError("The cluster has no worker. Start one with `xinf worker`.")
-        if not (named := self._named(constraints)):
-            return InvalidRequestError(
-                f"worker_ip: no worker is at {constraints.worker_ip}. "
-                f"There are {_some(sorted(self._workers), ', ')}.",
-                param="worker_ip",
-            )
-        if not (usable := self.usable_workers(constraints)):
-            return UnavailableError(_some([self._troubles[address] for address in named], " "))
-        count = self._gpu_count(constraints, usable)
-        if count and all(len(self._devices(a, constraints, count)) < count for a in usable):
-            among = f" among {list(constraints.gpu_idx)}" if constraints.gpu_idx else ""
-            offers = [f"{a} has {[d.index for d in self._gpus[a]] or 'none'}" for a in usable]
-            return InvalidRequestError(
-                f"Each replica needs {count} GPU{'s' * (count > 1)}{among}, and no worker has "
-                f"that: {_some(offers, '; ')}.",
-                param="gpu_idx" if constraints.gpu_idx else "n_gpu",
-            )
-        return None
-
     def refusal(self, uid: str, need: Need, missing: int) -> XinfError:
         """Why `missing` more replicas do not fit, with the numbers."""
-        if error := self.why_no_worker(need.constraints):
+        if error := self._roster.why_none(need.constraints):
             return error
-        usable = self.usable_workers(need.constraints)
-        count = self._gpu_count(need.constraints, usable)
+        usable = self._roster.workers(need.constraints)
+        count = self._roster.gpu_count(need.constraints)
         demand = need.footprint.accelerator if count else need.footprint.cpu
-        devices = [(a, d) for a in usable for d in self._devices(a, need.constraints, count)]
+        devices = [(a, d) for a in usable for d in self._roster.devices(a, need.constraints, count)]
         offers = [
             f"{device.kind}:{device.index} of {address} has "
             f"{_size(max(self.available(address, device), 0))} of {_size(device.total_bytes)} left"
@@ -145,40 +120,15 @@ class Room:
             f"There is not enough memory for {missing} more replica{'s' * (missing > 1)} of "
             f"{uid!r}. Each needs {_size(demand.fixed_bytes + demand.min_kv_bytes)}{spread}: "
             f"{_size(demand.fixed_bytes)} for its weights and process, and at least "
-            f"{_size(demand.min_kv_bytes)} of KV cache. But {_some(offers, '; ')}. Terminate a "
+            f"{_size(demand.min_kv_bytes)} of KV cache. But {abridged(offers, '; ')}. Terminate a "
             "model, add a worker, or ask for a shorter context_length or fewer replicas.",
             code=NO_MEMORY,
         )
 
-    def usable_workers(self, constraints: Constraints) -> list[str]:
-        named = self._named(constraints)
-        return [a for a in named if a not in self._troubles] if self._troubles else named
-
-    def _named(self, constraints: Constraints) -> list[str]:
-        if (name := constraints.worker_ip) is None:
-            return list(self._workers)
-        return [
-            address
-            for address, report in self._workers.items()
-            if name in (address, address.rpartition(":")[0].strip("[]"), report.host)
-        ]
-
-    def _gpu_count(self, constraints: Constraints, workers: Collection[str]) -> int:
-        # A model that is too big for the GPUs is refused, not quietly run a hundred times slower.
-        if constraints.n_gpu is None:
-            return int(any(map(self._gpus.__getitem__, workers)))
-        return constraints.n_gpu
-
-    def _devices(self, worker: str, constraints: Constraints, gpu_count: int) -> list[Device]:
-        if not gpu_count:
-            return self._cpus[worker]
-        allowed = constraints.gpu_idx
-        return [d for d in self._gpus[worker] if not allowed or d.index in allowed]
-
     def _place(self, need: Need, count: int, kv_share: float) -> list[Spot]:
         """Each replica goes to the host with the fewest of its siblings, then to the roomiest."""
-        workers = self.usable_workers(need.constraints)
-        gpu_count = self._gpu_count(need.constraints, workers)
+        workers = self._roster.workers(need.constraints)
+        gpu_count = self._roster.gpu_count(need.constraints)
         best = self._best_gpu if gpu_count else self._best_cpu
         demand = need.footprint.accelerator if gpu_count else need.footprint.cpu
         least = (demand.fixed_bytes + demand.min_kv_bytes) // max(gpu_count, 1)
@@ -211,7 +161,7 @@ class Room:
         parts = max(gpu_count, 1)  # which share the replica equally
         choices = sorted(
             (crowding.on_gpu[worker, device.index], -room, device.index)
-            for device in self._devices(worker, need.constraints, gpu_count)
+            for device in self._roster.devices(worker, need.constraints, gpu_count)
             if (room := parts * self.available(worker, device))
             >= demand.fixed_bytes + demand.min_kv_bytes
         )[:parts]
@@ -223,16 +173,18 @@ class Room:
         return Spot(worker, gpus, demand.fixed_bytes + kv_bytes, kv_bytes)
 
     def _promise(self, worker: str, gpus: tuple[int, ...], size: int) -> None:
-        host, devices = self._workers[worker].host, self._gpus[worker]
-        if not gpus or (devices and devices[0].kind == "mps"):  # whose memory is the CPU's
+        host = self._workers[worker].host
+        if not gpus or host in self._unified:
             self._promised[host, None] += size
         else:
             for index in gpus:
                 self._promised[host, index] += int(size / len(gpus))
 
     def _rank(self, worker: str) -> None:
-        for best, devices in ((self._best_cpu, self._cpus), (self._best_gpu, self._gpus)):
-            best[worker] = max((self.available(worker, d) for d in devices[worker]), default=-1)
+        self._best_cpu[worker] = self._best_gpu[worker] = -1
+        for device in self._workers[worker].devices:
+            best = self._best_cpu if device.kind == "cpu" else self._best_gpu
+            best[worker] = max(best[worker], self.available(worker, device))
 
 
 class _Crowding:
@@ -266,8 +218,3 @@ class _Crowding:
 
 def _size(count: int) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
-
-
-def _some(items: list[str], separator: str) -> str:
-    others = len(items) - _WORKERS_NAMED
-    return separator.join(items[:_WORKERS_NAMED]) + f" (and {others} more)" * (others > 0)

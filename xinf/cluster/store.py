@@ -47,20 +47,20 @@ class Store:
         with explained(self.path):
             return dict(self._database.execute(f"SELECT name, json FROM {table} ORDER BY rowid"))
 
-    def put(self, table: Table, name: str, document: str) -> None:
-        """On disk when this returns."""
+    def put(self, table: Table, name: str, document: str, *, sync: bool = True) -> None:
+        """Without `sync` it is much quicker, and outlives a crash but perhaps not a power cut."""
         upsert = f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET json = ?"
-        with explained(self.path), self._database:
+        with self._transaction(sync):
             self._database.execute(upsert, (name, document, document))
 
     def replace(self, table: Table, documents: Mapping[str, str]) -> None:
         """Make these the whole table, in one transaction."""
-        with explained(self.path), self._database:
+        with self._transaction():
             self._database.execute(f"DELETE FROM {table}")
             self._database.executemany(f"INSERT INTO {table} VALUES (?, ?)", documents.items())
 
     def delete(self, table: Table, name: str) -> None:
-        with explained(self.path), self._database:
+        with self._transaction():
             self._database.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
 
     def close(self) -> None:
@@ -71,6 +71,12 @@ class Store:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    @contextmanager
+    def _transaction(self, sync: bool = True) -> Iterator[None]:
+        with explained(self.path), self._database:
+            self._database.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+            yield
 
 
 def open_database(path: Path) -> sqlite3.Connection:

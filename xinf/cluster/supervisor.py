@@ -89,7 +89,7 @@ class Supervisor:
         deployment = self._launched(uid)
         if count > deployment.replica_count and not deployment.is_asleep:
             self._try_out(Deployment(deployment.launch, count, deployment.footprint))
-        self.deployments.update(deployment, replica_count=count)
+        self.deployments.update(deployment, replica_count=count, sync=True)
         deployment.restarts.forgive()
         self.controller.nudge()
         while wait_ready:
