@@ -1,6 +1,7 @@
 """Who may join a cluster, and what those who may not are told."""
 
 import shutil
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import pytest
 
 from tests.cluster.sites import KEY, certify, environment
 from tests.hub import Hub
-from tests.servers import Server, Worker, wait_until
+from tests.servers import SMOL, Server, Worker, wait_until
 from xinf.cluster import joining
 from xinf.errors import AuthenticationError, ConflictError, UnavailableError
 from xinf.protocol.joining import JOIN_PATH, JoinRequest
@@ -117,3 +118,18 @@ def test_a_proof_holds_only_for_its_own_challenge():
         second.admit(request)
     with pytest.raises(AuthenticationError):
         second.admit(request.model_copy(update=second.challenge().model_dump()))
+
+
+@pytest.mark.parametrize("who_leaves", ["worker", "supervisor"])
+def test_a_frozen_peer_does_not_keep_a_process_from_exiting(tmp_path, env, who_leaves):
+    with (
+        Server(tmp_path / "supervisor", env, "supervisor") as supervisor,
+        Worker(tmp_path / "worker", supervisor.url, env=env) as worker,
+    ):
+        leaver, peer = (worker, supervisor) if who_leaves == "worker" else (supervisor, worker)
+        peer.process.send_signal(signal.SIGSTOP)
+        if peer is worker:  # so that a call to it is open
+            assert supervisor.post("/v1/models?wait_ready=False", {"model_name": SMOL}).ok
+        leaver.process.terminate()
+        assert leaver.process.wait(120) == 0
+        assert "Traceback" not in leaver.log

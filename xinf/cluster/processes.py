@@ -42,6 +42,7 @@ class ModelProcess:
         self._host = host
         self._log: LaunchLog | None = None
         self._recent = b""
+        self._killing: asyncio.Task[None] | None = None
         self._resources = ExitStack()
         self._resources.enter_context(_dying_with_this_process(child.pid))
         self._copying = asyncio.create_task(self._copy_output())
@@ -95,11 +96,12 @@ class ModelProcess:
 
     async def cause_of_death(self, silent_seconds: float) -> str:
         """Call this once it has stopped answering."""
-        await asyncio.wait([self._copying], timeout=_EXIT_SECONDS)
         with suppress(TimeoutError):
-            async with asyncio.timeout(_EXIT_SECONDS if self._copying.done() else 0):
-                await self._child.wait()
-        match self._child.returncode:
+            async with asyncio.timeout(_EXIT_SECONDS):
+                await self._exited()
+        exit_code = self._child.returncode
+        await self.kill()  # which also collects the last of its output
+        match exit_code:
             case None:
                 cause = f"froze: it did not answer for {silent_seconds:g} seconds"
             case -9:
@@ -109,23 +111,35 @@ class ModelProcess:
             case code:
                 cause = f"died with exit code {code}"
         ending = last_lines(self._recent, _LINES_IN_AN_ERROR).strip()[-2000:]
-        return f"The model's process {cause}." + (f" Its log ends:\n{ending}" if ending else "")
+        return f"The model's process {cause}." + (f"\nIts log ends:\n{ending}" if ending else "")
 
     async def kill(self) -> None:
+        """Returns when it is gone. A cancellation takes effect only then."""
+        self._killing = self._killing or asyncio.create_task(self._kill())
+        try:
+            await asyncio.shield(self._killing)
+        finally:
+            await asyncio.wait([self._killing])
+
+    async def _kill(self) -> None:
         """A replica has nothing to save, and a frozen one would not hear a polite request."""
         with suppress(psutil.Error):
-            for descendant in psutil.Process(self.pid).children(recursive=True):
-                with suppress(psutil.Error):  # this reaches those that left the group
-                    descendant.kill()
+            # Those that have left the group can be found only while their parent lives.
+            for stray in psutil.Process(self.pid).children(recursive=True) if self.is_alive else ():
+                with suppress(psutil.Error):
+                    stray.kill()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         self._resources.close()
+        await self._exited()
         await asyncio.wait([self._copying], timeout=_EXIT_SECONDS)
-        while self.is_alive:  # `wait` may also wait for its pipes, which a stray could hold
-            await asyncio.sleep(0.01)
         self._copying.cancel()
         assert self._child.stdin is not None
         self._child.stdin.close()
+
+    async def _exited(self) -> None:
+        while self.is_alive:  # `wait` may also wait for its pipes, which its children hold
+            await asyncio.sleep(0.01)
 
     def _cpu_seconds(self) -> float:
         with suppress(psutil.Error):
@@ -187,7 +201,7 @@ class ModelProcesses:
         except UnavailableError as error:
             raise LaunchError(await process.cause_of_death(self._freeze_seconds)) from error
         finally:
-            await _to_the_end(asyncio.create_task(process.kill()))
+            await process.kill()
 
     async def connect(self, process: ModelProcess, replica_id: str) -> tuple[str, Replica]:
         address = await process.address(self._freeze_seconds)
@@ -207,18 +221,10 @@ class ModelProcesses:
     async def drop_spare(self) -> None:
         spare, self._spare = self._spare, None
         if spare is not None:
-            await _to_the_end(asyncio.create_task(spare.kill()))
+            await spare.kill()
 
     async def _take_spare(self) -> ModelProcess | None:
         if self._spare is not None and not self._spare.is_alive:
             await self.drop_spare()
         spare, self._spare = self._spare, None
         return spare
-
-
-async def _to_the_end(task: asyncio.Task[None]) -> None:
-    """A cancellation takes effect only once the task is done."""
-    try:
-        await asyncio.shield(task)
-    finally:
-        await asyncio.wait([task])

@@ -66,7 +66,7 @@ async def _work(endpoint: str, host: str | None) -> None:
         membership = _Membership(endpoint, key, supervisor_address)
         worker = build_worker(address, host or own_host, membership.report)
         await stack.enter_async_context(serving(pool, WORKER, worker))
-        with suppress(XinfError):  # the worker's own loop tries on
+        with suppress(XinfError):  # the worker's own loop tries again
             await membership.report(worker.report())
         logger.info("Joined %s as %s", endpoint, address)
         with suppress(asyncio.CancelledError):

@@ -18,8 +18,8 @@ from xinf.model.llm.backend import LLMBackend
 from xinf.model.llm.generation import GenerationRequest
 from xinf.model.llm.model import LanguageModel, ModelInfo
 from xinf.model.llm.tokenizer import Tokenizer
-from xinf.model.trust import check_remote_code
 from xinf.model.memory import Grant
+from xinf.model.trust import check_remote_code
 
 logger = logging.getLogger(__name__)
 

@@ -4,11 +4,17 @@ import ssl
 from typing import Any
 
 from xoscar.backends.communication.core import register_client, register_server
-from xoscar.backends.communication.socket import SocketClient, SocketServer
+from xoscar.backends.communication.socket import SocketChannel, SocketClient, SocketServer
 
 from xinf.errors import XinfError
 
 _HANDSHAKE_SECONDS = 10
+
+
+class _Channel(SocketChannel):  # type: ignore[misc]
+    async def close(self) -> None:
+        self.writer.close()
+        self.writer.transport.abort()  # or it waits for a goodbye, which a frozen peer never says
 
 
 def require_tls(certificate: str, key: str, authority: str) -> None:
@@ -17,11 +23,15 @@ def require_tls(certificate: str, key: str, authority: str) -> None:
     as_client = _context(ssl.PROTOCOL_TLS_CLIENT, certificate, key, authority)
 
     class TLSServer(SocketServer):  # type: ignore[misc]
+        channel_class = _Channel
+
         @classmethod
         async def create(cls, config: dict[str, Any]) -> Any:
             return await super().create(config | {"ssl": as_server})
 
     class TLSClient(SocketClient):  # type: ignore[misc]
+        channel_class = _Channel
+
         @classmethod
         async def connect(cls, *args: Any, **kwargs: Any) -> Any:
             client = await super().connect(*args, **kwargs)  # which sets up TCP keep-alives

@@ -21,7 +21,8 @@ from xinf.errors import UnavailableError, XinfError
 logger = logging.getLogger(__name__)
 
 CALL_SECONDS = 30.0  # a peer that is silent for this long is frozen
-NO_ANSWER = "no_answer"  # the code of the error that says so
+_CANCEL_SECONDS = 1.0
+NO_ANSWER = "no_answer"  # the code of the error for a frozen peer
 
 T = TypeVar("T")
 
@@ -36,8 +37,10 @@ async def create_pool(host: str, key: str) -> Any:
     if files := settings.cluster_tls():
         require_tls(*files)
     Router.set_instance(_Router([], None))
+    loop = asyncio.get_running_loop()
+    loop.set_exception_handler(_ignore_abandoned_calls)
     try:
-        found = await asyncio.get_running_loop().getaddrinfo(host, 0)
+        found = await loop.getaddrinfo(host, 0)
         _, (address, *_) = min((entry[0], entry[4]) for entry in found)  # IPv4, if it has one
         return await xo.create_actor_pool(
             f"{address}:0",
@@ -54,6 +57,13 @@ async def create_pool(host: str, key: str) -> Any:
 
 def port_of(pool: Any) -> int:
     return int(pool.external_address.rpartition(":")[2])
+
+
+def _ignore_abandoned_calls(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """xoscar keeps the future of a call that was given up, and fails it when the peer dies."""
+    is_unread = context["message"] == "Future exception was never retrieved"
+    if not (is_unread and isinstance(context["exception"], xo.ServerClosed | OSError)):
+        loop.default_exception_handler(context)
 
 
 class _Router(Router):  # type: ignore[misc]
@@ -112,10 +122,14 @@ class _Proxy:
         call = asyncio.create_task(self._send(method, args))
         # In two halves, so that a pause of this process is not taken for the peer's silence.
         half = None if self._timeout is None else self._timeout / 2
-        await asyncio.wait([call], timeout=half)
-        if not call.done():
+        try:
             await asyncio.wait([call], timeout=half)
-        if call.cancel():
+            if not call.done():
+                await asyncio.wait([call], timeout=half)
+        finally:
+            if call.cancel():  # which tells the peer. A second cancel stops waiting for its reply
+                asyncio.get_running_loop().call_later(_CANCEL_SECONDS, call.cancel)
+        if not call.done():
             silence = f"{self._title} did not answer within {self._timeout:g} seconds."
             raise UnavailableError(silence, code=NO_ANSWER)
         result = call.result()

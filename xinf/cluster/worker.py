@@ -112,8 +112,10 @@ class Worker:
                 await self._send_report(self.report())
             except XinfError as error:
                 if error.message != complaint:
-                    logger.warning("Cannot report to the supervisor. Trying on. %s", error)
+                    logger.warning("Cannot report to the supervisor, and will try again: %s", error)
                 complaint = error.message
+            except Exception:  # ending this loop would end every replica
+                logger.exception("Could not make a report.")
             else:
                 if complaint is not None:
                     logger.info("The supervisor is back.")
