@@ -11,7 +11,7 @@ from xinf.engine.options import PAGE_SIZE
 from xinf.engine.step import Chunk
 from xinf.model.llm.transformers.kernels.cpu.kernels import CpuKernels
 from xinf.model.llm.transformers.kernels.paging import PackedBatch, Scoring
-from xinf.model.llm.transformers.kernels.reference import Kernels
+from xinf.model.llm.transformers.kernels.reference import Kernels, attend_gathered
 
 LENGTH = 1200  # more than two segments of the tuned kernel
 SCORINGS = {
@@ -108,3 +108,16 @@ def test_the_kernels_are_also_right_when_built_for_avx2(tmp_path):
         text=True,
     )
     assert run.returncode == 0, run.stdout
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_portable_attention_keeps_its_precision_on_large_16_bit_keys(dtype):
+    queries, keys, values = (x[:40].to(dtype) for x in attention_inputs())
+    queries, keys = queries + 50, keys + 50
+    batch = PackedBatch([Chunk(0, (0,) * 40, 0, (0, 1), True)], queries.device)
+    actual = attend_gathered(queries, keys, values, batch, Scoring(0.01))
+    heads_first = (x.double().transpose(0, 1) for x in (queries, keys, values))
+    expected = functional.scaled_dot_product_attention(
+        *heads_first, is_causal=True, scale=0.01, enable_gqa=True
+    )
+    torch.testing.assert_close(actual.double(), expected.transpose(0, 1), atol=0.03, rtol=0)

@@ -2,14 +2,17 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, Mistral3Config
 
-from tests.engine.driving import generate, load, random_requests, stock_greedy, tokens_of
-from tests.engine.tiny_models import VOCAB_SIZE, save_tiny_model
+from tests.engine.driving import GREEDY, generate, load, random_requests, stock_greedy, tokens_of
+from tests.engine.tiny_models import FAMILIES, PACKED, PADDED, VOCAB_SIZE, save_tiny_model
+from xinf.engine.request import Request
 from xinf.errors import LaunchError
-from xinf.model.llm.transformers import family, parity
+from xinf.model.llm.transformers import family, padded, parity
 from xinf.model.llm.transformers.checkpoint import load_model
 from xinf.model.llm.transformers.kernels.cpu import kernels, llama
 from xinf.model.llm.transformers.kernels.paging import Scoring
+from xinf.model.llm.transformers.kernels.reference import Kernels
 
 
 def edit_weights(folder, edit):
@@ -27,7 +30,7 @@ def test_a_wrong_fused_step_is_caught_and_stock_modules_serve(tmp_path, monkeypa
     monkeypatch.setattr(llama, "Scoring", lambda scale, window: Scoring(scale * 1.02, window))
     engine = load(save_tiny_model("llama", tmp_path), device="cpu")
     assert engine.info.summary == "packed runner, tuned CPU kernels"
-    assert "Not using the fused step: it is off by" in caplog.text
+    assert "Not using the fused step: its results differ" in caplog.text
     assert_serves_right(engine, tmp_path)
 
 
@@ -58,9 +61,9 @@ def test_checks_run_again_only_when_the_weights_change(tmp_path, monkeypatch):
     folder = save_tiny_model("llama", tmp_path)
     load(folder)
     load(folder)
-    assert len(checked) == 1
+    assert len(checked) == 2  # the packed runner and the fused step
     load(save_tiny_model("llama", tmp_path))
-    assert len(checked) == 2
+    assert len(checked) == 4
 
 
 def test_longrope_is_packed_when_the_context_stays_short(tmp_path):
@@ -116,3 +119,50 @@ def test_a_checkpoint_with_a_tensor_missing_is_refused(tmp_path):
     edit_weights(folder, lambda weights: weights.pop("model.norm.weight"))
     with pytest.raises(LaunchError, match=r"such as model\.norm\.weight"):
         load(folder)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt_oss", "qwen3_5_text", "jamba"])
+def test_a_model_wholly_in_16_bits_as_on_a_gpu_keeps_its_runner(name, tmp_path, monkeypatch):
+    def load_narrow(self, folder, device, options):
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+
+    monkeypatch.setattr(family.Family, "load", load_narrow)
+    monkeypatch.setattr(Kernels, "prepare_weights", lambda self, model: None)
+    engine = load(save_tiny_model(name, tmp_path, torch.bfloat16), tuned_kernels=False)
+    runner = PADDED if FAMILIES[name][0] == PADDED else PACKED
+    assert engine.info.summary == f"{runner}, portable kernels"
+    outputs = generate(engine, random_requests(VOCAB_SIZE))
+    assert {own[-1].finish_reason for own in outputs.values()} == {"length"}
+
+
+@pytest.mark.parametrize("runner", ["packed", "padded"])
+def test_a_window_that_the_family_never_reads_is_ignored(runner, tiny_llama, tmp_path):
+    engine = load(save_tiny_model("llama", tmp_path, sliding_window=40), runner=runner)
+    assert_serves_right(engine, tiny_llama)
+
+
+def test_one_long_request_does_not_pad_the_short_ones_to_its_length(tmp_path, monkeypatch):
+    folder = save_tiny_model("lfm2", tmp_path, max_position_embeddings=1024)
+    engine, slots, forward = load(folder), [], padded.PaddedRunner._forward
+
+    def spy(runner, rows):
+        slots.append(len(rows.lengths) * max(rows.lengths.values()))
+        return forward(runner, rows)
+
+    monkeypatch.setattr(padded.PaddedRunner, "_forward", spy)
+    short = [Request(str(n), (n, n + 1), GREEDY, 20) for n in range(3, 12)]
+    requests = [Request("long", tuple(range(3, 203)) * 4, GREEDY, 20), *short]
+    assert tokens_of(generate(engine, requests)) == stock_greedy(folder, requests)
+    assert 800 < max(slots) <= 2 * (820 + 9 * 32)
+
+
+def test_yarn_extends_the_context(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    folder = save_tiny_model("qwen2", tmp_path, rope_parameters=rope | {"rope_theta": 1e4})
+    assert load(folder).info.context_length == 512
+
+
+def test_a_model_of_another_kind_is_refused_in_a_line(tmp_path):
+    Mistral3Config().save_pretrained(tmp_path)
+    with pytest.raises(LaunchError, match=r"^transformers has no .* model for mistral3\.$"):
+        load(tmp_path)

@@ -116,6 +116,11 @@ FAMILIES = {
             "linear_num_value_heads": 4,
         },
     ),
+    "jamba": (
+        PADDED,
+        {k: v for k, v in _LLAMA.items() if k != "head_dim"}
+        | {"num_experts": 2, "attn_layer_period": 2, "attn_layer_offset": 1},
+    ),
     "falcon": (PADDED, {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}),
     "bloom": (PADDED, {"hidden_size": 64, "n_layer": 2, "n_head": 4}),
 }

@@ -49,15 +49,25 @@ class Architecture:
         dtype = fields.get("dtype") or fields.get("torch_dtype")
         return cls(
             kv_values_per_token=sum(_kv_values(fields, layer) for layer in range(num_layers)),
-            context_length=_number(fields, "max_position_embeddings", "n_positions") or None,
+            context_length=_context_length(fields) or None,
             bytes_per_value=2 if dtype in ("bfloat16", "float16") else 4,
         )
+
+
+def _context_length(fields: Mapping[str, Any]) -> int:
+    length = _number(fields, "max_position_embeddings", "n_positions", "max_seq_len")
+    rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) == "yarn":  # often added without raising the length
+        stretched = _number(rope, "original_max_position_embeddings") * (rope.get("factor") or 1)
+        return max(length, int(stretched))
+    return length
 
 
 def _kv_values(fields: Mapping[str, Any], layer: int) -> int:
     kinds = fields.get("layer_types") or fields.get("layers_block_type") or []
     kind = kinds[layer] if layer < len(kinds) else None
-    if kind in ("conv", "linear_attention", "mamba"):
+    period, offset = _number(fields, "attn_layer_period") or 1, _number(fields, "attn_layer_offset")
+    if kind in ("conv", "linear_attention", "mamba") or layer % period != offset % period:
         return 0
     exceptions = fields.get("per_layer_config") or {}
     fields = {**fields, **next((v for k, v in exceptions.items() if int(k) == layer), {})}

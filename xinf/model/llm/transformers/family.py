@@ -23,6 +23,8 @@ class Family:
     def __init__(self, config: Any, context_length: int) -> None:
         self.config = config.get_text_config(decoder=True)
         self.context_length = context_length
+        if _has_stray_window(self.config):
+            self.config.sliding_window = None
         self.layer_types, layer_arguments = get_layer_types_and_kwargs(self.config)
         self.windows: list[int | None] = [kind.get("sliding_window") for kind in layer_arguments]
 
@@ -72,6 +74,13 @@ class Family:
 
     def reduce_cache(self, cache: Any, rows: list[int], length: int) -> Any:
         return reduce_cache(cache, rows, length)
+
+
+def _has_stray_window(config: Any) -> bool:
+    """A checkpoint converted from another family can carry a window that its model never reads."""
+    if not vars(config).get("sliding_window") or not config.__module__.startswith("transformers."):
+        return False
+    return not hasattr(type(config)(), "sliding_window")
 
 
 Override = TypeVar("Override", bound=type[Family])

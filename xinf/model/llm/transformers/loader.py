@@ -21,6 +21,7 @@ from xinf.model.llm.transformers.executor import ModelExecutor
 from xinf.model.llm.transformers.family import family_of
 from xinf.model.llm.transformers.runner_choice import RunnerChooser, choose_kernels
 from xinf.model.llm.transformers.verdicts import Verdicts
+from xinf.model.memory import Architecture
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,13 @@ def _load(folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int |
     config = transformers.AutoConfig.from_pretrained(
         folder, trust_remote_code=options.trust_remote_code
     )
+    if (
+        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        and not options.trust_remote_code
+    ):
+        raise LaunchError(
+            f"transformers has no text-only generation model for {config.model_type}."
+        )
     family = family_of(config, _context_length(config, options))
     model = family.load(folder, device, options)
     verdicts = Verdicts(cache_dir, folder, devices.device_name(device), options.torch_dtype)
@@ -82,7 +90,7 @@ def _load(folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int |
 
 
 def _context_length(config: Any, options: EngineOptions) -> int:
-    limit = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+    limit = Architecture.from_config(config.to_dict()).context_length
     length: int = options.context_length or limit or _UNSTATED_CONTEXT_LENGTH
     if length < _MIN_CONTEXT_LENGTH:
         raise LaunchError(f"The context length must be at least {_MIN_CONTEXT_LENGTH}.")

@@ -1,7 +1,7 @@
 """The padded runner: stock forward passes on stock caches, for models that cannot be packed.
 
 A sequence fills a cache of its own. When it starts to decode, that cache is merged into the
-batch's, which is reduced again when the sequence leaves. Its pages only bound how much it holds.
+batch's, which is reduced again when the sequence leaves. It reads no pages: they only count tokens.
 """
 
 import inspect
@@ -12,8 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xinf.engine.options import PAGE_SIZE
 from xinf.engine.step import Chunk, Step
 from xinf.model.llm.transformers.family import Family
+
+MAX_PADDING_FACTOR = 2  # the batch holds at most this many slots for each token in it
 
 
 @dataclass
@@ -25,10 +28,12 @@ class _Rows:
 
 
 class PaddedRunner:
-    def __init__(self, model: Any, family: Family, *, batched: bool) -> None:
+    def __init__(self, model: Any, family: Family, *, batched: bool, chunked: bool) -> None:
+        """Without `chunked`, a prompt's chunks are put off and then run in one pass."""
         self._model = model
         self._family = family
         self._batched = batched
+        self._chunked = chunked
         self._restart_length = family.restart_length()
         self._parameters = inspect.signature(model.forward).parameters
         self._tokens: dict[int, list[int]] = {}
@@ -41,8 +46,9 @@ class PaddedRunner:
             self._alone.pop(sequence_id, None)
         for chunk in step.chunks:
             self._tokens.setdefault(chunk.sequence_id, []).extend(chunk.tokens)
-        decoding = [c.sequence_id for c in step.chunks if c.start and len(c.tokens) == 1]
-        self._regroup(decoding if self._batched else [])
+        cached = self._alone.keys() | self._batch.lengths.keys()
+        decoding = [c for c in step.chunks if c.sequence_id in cached and len(c.tokens) == 1]
+        self._regroup(_worth_batching(decoding) if self._batched else [])
 
         logits: dict[int, Tensor] = {}
         if self._batch.lengths:
@@ -83,8 +89,8 @@ class PaddedRunner:
     def _rows_to_run(self, chunk: Chunk) -> _Rows | None:
         """The chunk's own cache, or None if its tokens should wait for a later chunk."""
         id_, limit = chunk.sequence_id, self._restart_length
-        if limit is not None and not chunk.needs_logits:
-            return None  # the frequencies depend on where the prompt ends
+        if not (self._chunked or chunk.needs_logits):
+            return None
         rows = self._alone.get(id_)
         if rows is None or (limit is not None and rows.lengths[id_] <= limit < chunk.end):
             rows = self._alone[id_] = _Rows(self._family.new_cache(), {id_: 0})
@@ -101,9 +107,22 @@ class PaddedRunner:
         optional = {"position_ids": positions[:, -len(new[0]) :], "logits_to_keep": 1}
         logits: Tensor = self._model(
             input_ids=torch.tensor(new, device=device),
-            attention_mask=(positions >= 0).long(),
+            attention_mask=(positions >= 0).long() if len(rows.lengths) > 1 else None,
             cache=rows.cache,
             use_cache=True,
             **{name: value for name, value in optional.items() if name in self._parameters},
         ).logits
         return logits[:, -1]
+
+
+def _worth_batching(chunks: list[Chunk]) -> list[int]:
+    """The most sequences of similar length. One long row would pad all the short ones."""
+    chunks = sorted(chunks, key=lambda chunk: chunk.end)
+    best: list[Chunk] = []
+    for last, longest in enumerate(chunks):
+        num_tokens = 0
+        for rows, chunk in enumerate(reversed(chunks[: last + 1]), start=1):
+            num_tokens += max(chunk.end, PAGE_SIZE)
+            if len(best) < rows <= MAX_PADDING_FACTOR * num_tokens / longest.end:
+                best = chunks[last + 1 - rows : last + 1]
+    return [chunk.sequence_id for chunk in best]

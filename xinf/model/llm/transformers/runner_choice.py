@@ -15,7 +15,7 @@ from xinf.model.llm.transformers.executor import Runner
 from xinf.model.llm.transformers.family import Family
 from xinf.model.llm.transformers.kernels.reference import Kernels
 from xinf.model.llm.transformers.packed import PackedRunner, PagedModel
-from xinf.model.llm.transformers.padded import PaddedRunner
+from xinf.model.llm.transformers.padded import MAX_PADDING_FACTOR, PaddedRunner
 from xinf.model.llm.transformers.verdicts import Verdicts, code_version
 
 logger = logging.getLogger(__name__)
@@ -71,45 +71,65 @@ class RunnerChooser:
     def _packed(self) -> Choice:
         if reason := self.family.why_not_packed():
             raise ValueError(f"this model cannot be packed: {reason}")
+
+        def small_runner() -> Runner:
+            small = PagedModel(self.model, self.kernels, self.family.windows)
+            small.allocate(parity.NUM_PAGES)
+            return PackedRunner(small, self.model.device)
+
+        self._check("packed runner", small_runner)
         paged = PagedModel(self.model, self.kernels, self.family.windows)
         num_pages = self.count_pages(paged.bytes_per_token)
         paged.allocate(max(num_pages, parity.NUM_PAGES))
+        fused = _attempt("fused step", lambda: self._fused(paged))
+        name = "packed runner, fused step" if fused else "packed runner"
+        runner = fused or PackedRunner(paged, self.model.device)
+        return Choice(runner, name, num_pages, shares_prefixes=True)
 
-        def fused() -> Choice | None:
-            max_rows = max(self.max_rows, parity.NUM_PAGES * PAGE_SIZE)
-            forward = self.family.fuse(self.model, self.kernels, paged.pages, max_rows)
-            if forward is None:
-                return None
-            runner = PackedRunner(forward, self.model.device)
-            return self._checked(Choice(runner, "packed runner, fused step", num_pages, True))
-
-        return _attempt("fused step", fused) or self._checked(
-            Choice(PackedRunner(paged, self.model.device), "packed runner", num_pages, True)
-        )
+    def _fused(self, paged: PagedModel) -> Runner | None:
+        max_rows = max(self.max_rows, parity.NUM_PAGES * PAGE_SIZE)
+        forward = self.family.fuse(self.model, self.kernels, paged.pages, max_rows)
+        if forward is None:
+            return None
+        runner = PackedRunner(forward, self.model.device)
+        self._check("fused step", lambda: runner)
+        return runner
 
     def _padded(self, *, batched: bool) -> Choice:
         if batched and (reason := self.family.why_not_batched()):
             raise ValueError(reason)
+        name = "padded runner" if batched else "padded runner, batches of one"
+
+        def checked(*, chunked: bool) -> Runner:
+            runner = PaddedRunner(self.model, self.family, batched=batched, chunked=chunked)
+            self._check(f"{name}, {chunked=}", lambda: runner)
+            return runner
+
+        # Some recurrent layers forget their state when they are given several tokens.
+        can_chunk = self.family.restart_length() is None
+        runner = _attempt("chunked prefill", lambda: checked(chunked=True)) if can_chunk else None
+        runner = runner or checked(chunked=False)
+        return Choice(runner, name, self._count_padded_pages(), shares_prefixes=False)
+
+    def _count_padded_pages(self) -> int:
         cache = self.family.new_cache()
         token = torch.zeros(1, 1, dtype=torch.int64, device=self.model.device)
         self.model(input_ids=token, cache=cache, use_cache=True)
         layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
-        bytes_per_token = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
-        # A merge holds the old caches and the new one together, so use half, but a whole context.
-        num_pages = self.count_pages(bytes_per_token)
-        num_pages = max(num_pages // 2, min(num_pages, -(-self.family.context_length // PAGE_SIZE)))
-        runner = PaddedRunner(self.model, self.family, batched=batched)
-        name = "padded runner" if batched else "padded runner, batches of one"
-        return self._checked(Choice(runner, name, num_pages, shares_prefixes=False))
+        num_pages = self.count_pages(sum(x.keys.nbytes + x.values.nbytes for x in layers))
+        # Leave room for padding, and for the old cache beside the new one during a merge.
+        one_context = -(-self.family.context_length // PAGE_SIZE)
+        return max(num_pages // (2 * MAX_PADDING_FACTOR), min(num_pages, one_context))
 
-    def _checked(self, choice: Choice) -> Choice:
+    def _check(self, name: str, make_runner: Callable[[], Runner]) -> None:
         # Past a restart length, one pass over the whole sequence is no reference for its start.
         length = self.family.restart_length() or self.family.context_length
-        self.verdicts.require(
-            f"{choice.name}, {self.kernels.name}",
-            lambda: parity.check_runner(choice.runner, self.model, length),
-        )
-        return choice
+
+        def check() -> None:
+            with parity.in_float32(self.model):
+                parity.check_runner(make_runner(), self.model, length)
+
+        self.verdicts.require(f"{name}, {self.kernels.name}", check)
 
 
 def _attempt(name: str, build: Callable[[], Result]) -> Result | None:

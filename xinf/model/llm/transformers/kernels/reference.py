@@ -14,6 +14,8 @@ from xinf.model.llm.transformers.kernels.paging import (
     Scoring,
 )
 
+_MAX_QUERIES = 128  # scored at once, which bounds the memory for scores
+
 
 class Kernels:
     name = "portable kernels"
@@ -61,11 +63,16 @@ def attend_gathered(
 
 def _attend_one(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
     """The queries belong to the last of the keys' tokens."""
+    if len(queries) > _MAX_QUERIES:
+        cut = len(queries) // 2
+        earlier = _attend_one(queries[:-cut], keys[:-cut], values[:-cut], scoring)
+        return torch.cat([earlier, _attend_one(queries[-cut:], keys, values, scoring)])
     if scoring.window:
         reach = len(queries) + scoring.window - 1
         keys, values = keys[-reach:], values[-reach:]
     grouped = queries.unflatten(1, (keys.shape[1], -1))
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys).float() * scoring.scale
+    # In float32, because unscaled products overflow float16 and are too coarse in bfloat16.
+    scores = torch.einsum("qhgd,khd->hgqk", grouped.float(), keys.float()) * scoring.scale
     if scoring.softcap:
         scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
     positions = torch.arange(len(keys), device=keys.device)
