@@ -163,3 +163,12 @@ def test_an_error_survives_json_and_pickle(kind):
     sent = errors.error_from_response(error.status, error.to_body())
     for copy in (sent, pickle.loads(pickle.dumps(error))):
         assert (type(copy), str(copy), copy.param, copy.code) == (kind, "Oh no.", "p", "c")
+
+
+def test_what_is_not_supported_is_not_called_a_mistake(smol):
+    image = user([{"type": "image_url", "image_url": {"url": "data:,"}}])
+    assert "support" in refusal(smol.post("/v1/chat/completions", CHAT | image))["message"]
+    tokens = COMPLETION | {"prompt": [1, 2, 3]}
+    assert "token ids" in refusal(smol.post("/v1/completions", tokens))["message"]
+    labels = {"prompt_cache_key": "a", "safety_identifier": "b"}
+    assert smol.post("/v1/chat/completions", CHAT | labels).ok

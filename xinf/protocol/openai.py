@@ -45,7 +45,11 @@ class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     request_id: Label | None = None  # a name to abort it by
-    user: str | None = None  # a label for the caller's own records
+
+    # Labels for the caller's own records, and a hint that a cache keyed by content has no use for.
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
 
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None  # the newer name, which wins
@@ -78,6 +82,12 @@ class GenerationBody(Body):
 class TextPart(Body):
     type: Literal["text"]
     text: str
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "file": (),
+        "image_url": (),
+        "input_audio": (),
+    }
 
     @classmethod
     def from_string(cls, content: Any) -> Any:
@@ -150,6 +160,8 @@ class CompletionRequest(GenerationBody):
     def _unwrap(cls, prompt: Any) -> Any:
         if not isinstance(prompt, list):
             return prompt
+        if prompt and not isinstance(prompt[0], str):
+            raise ValueError("token ids are not supported; send text")
         if len(prompt) != 1:
             raise ValueError(f"a list should hold exactly one string, not {len(prompt)} items")
         return prompt[0]
