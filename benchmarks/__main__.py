@@ -3,13 +3,15 @@
 import shlex
 import statistics
 from collections import defaultdict
+from itertools import chain
 
 import click
 
+from benchmarks.cluster import measure_cluster
 from benchmarks.loadgen import WORKLOADS
 from benchmarks.measurements import Metric, measure
 from benchmarks.report import report
-from benchmarks.servers import SERVERS, Setup
+from benchmarks.servers import SERVERS, Setup, Xinf
 
 
 @click.command(context_settings={"show_default": True})
@@ -18,7 +20,7 @@ from benchmarks.servers import SERVERS, Setup
 @click.option("--repeats", "-r", default=1, type=click.IntRange(1), help="Report the median.")
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub id.")
 @click.option("--launch-flags", default="", help="Further flags for `xinf launch`, quoted.")
-@click.option("--throughput-only", is_flag=True, help="Skip start-up, idle CPU and `--help`.")
+@click.option("--throughput-only", is_flag=True, help="Run the workloads and nothing else.")
 def main(
     servers: tuple[str, ...],
     workloads: tuple[str, ...],
@@ -34,7 +36,10 @@ def main(
     # Servers alternate within each repeat, so that a drift in the machine's speed hits them alike.
     for _ in range(repeats):
         for name, server in chosen.items():
-            for metric, value in measure(server, workloads or tuple(WORKLOADS), throughput_only):
+            figures = measure(server, workloads or tuple(WORKLOADS), throughput_only)
+            if isinstance(server, Xinf) and not throughput_only:
+                figures = chain(figures, measure_cluster(server))
+            for metric, value in figures:
                 click.echo(f"{name}: {metric.name}: {metric.format(value)}", err=True)
                 samples[name][metric].append(value)
     medians = {

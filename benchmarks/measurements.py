@@ -35,11 +35,15 @@ def measure(
         if not throughput_only:
             started = time.perf_counter()
             with server.start(Path(home)) as running:
-                yield Metric("start to first token, empty home", "s"), _answer(running) - started
+                seconds = first_token_time(running) - started
+                yield Metric("start to first token, empty home", "s"), seconds
+            for state in Path(home).glob("state.db*"):  # or the launch would come back by itself
+                state.unlink()
         started = time.perf_counter()
         with server.start(Path(home)) as running:
             if not throughput_only:
-                yield Metric("start to first token, warm home", "s"), _answer(running) - started
+                seconds = first_token_time(running) - started
+                yield Metric("start to first token, warm home", "s"), seconds
             yield _memory(running, after="launch")
             for workload in workloads:
                 yield from _throughput(running, workload)
@@ -59,7 +63,7 @@ def _throughput(running: Running, workload: str) -> Iterator[tuple[Metric, float
     yield Metric(f"{workload}, longest gap", "s", decimals=2), result["longest_gap_s"]
 
 
-def _answer(running: Running) -> float:
+def first_token_time(running: Running) -> float:
     """Ask a short question, and return the moment at which the first token arrived."""
     (body,) = loadgen.bodies(loadgen.Workload(1, 1, 0, (8, 8), (4, 4)), MODEL_UID, seed=0)
     return time.perf_counter() + loadgen.ask(running.url, body).first_token_s

@@ -44,7 +44,7 @@ class Server(ABC):
     def command(self, port: int) -> list[str]:
         """The command that serves `/health` and OpenAI's chat route on this loopback port."""
 
-    def load(self, url: str, env: dict[str, str]) -> None:  # noqa: B027
+    def load(self, url: str) -> None:  # noqa: B027
         """Load the model as `MODEL_UID`, where the command does not do so itself."""
 
     @contextmanager
@@ -53,7 +53,7 @@ class Server(ABC):
         url = f"http://127.0.0.1:{port}"
         env = os.environ | {"XINF_HOME": str(home)}
         with serving(self.command(port), env, url) as processes:
-            self.load(url, env)
+            self.load(url)
             yield Running(url, processes)
 
 
@@ -63,11 +63,14 @@ class Xinf(Server):
     def command(self, port: int) -> list[str]:
         return [XINF, "serve", "--port", str(port)]
 
-    def load(self, url: str, env: dict[str, str]) -> None:
-        flags = ["--endpoint", url, "--model-uid", MODEL_UID]
+    def load(self, url: str) -> None:
+        self.launch(url, MODEL_UID)
+
+    def launch(self, url: str, uid: str, *more_flags: str) -> None:
+        flags = ["--endpoint", url, "--model-uid", uid, *more_flags]
         flags += ["--context-length", str(CONTEXT_LENGTH), *self.setup.launch_flags]
         command = [XINF, "launch", self.setup.model, *flags]
-        launch = subprocess.run(command, env=env, capture_output=True, text=True)
+        launch = subprocess.run(command, capture_output=True, text=True)
         if launch.returncode:
             raise RuntimeError(f"xinf launch failed:\n{launch.stderr}")
 
