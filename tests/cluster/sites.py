@@ -33,7 +33,7 @@ def environment(folder):
         "XINF_CLUSTER_KEY": KEY,
         "XINF_FREEZE_SECONDS": str(PATIENCE),
         "XINF_STUCK_SECONDS": str(PATIENCE),
-        "XINF_WORKER_TIMEOUT": str(PATIENCE),
+        "XINF_WORKER_TIMEOUT_SECONDS": str(PATIENCE),
         **dict.fromkeys(["HTTP_PROXY", "http_proxy", "ALL_PROXY"], dead_proxy),
         **dict.fromkeys(["NO_PROXY", "no_proxy"], ""),
     }
