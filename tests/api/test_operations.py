@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import xinf
 from tests.api.tiny import write_model
 from tests.cli.commands import complaint, output
-from tests.servers import Server, wait_until
+from tests.servers import Server, Worker, wait_until
 
 ADMIN = "the operator's own secret"
 UID = "team/tiny"
@@ -187,3 +187,19 @@ def test_sigterm_lets_streams_finish_and_a_second_one_ends_them(tmp_path, folder
 
     [key] = json.loads(output("keys", "list", "--json", env=server.env))
     assert (key["name"], key["requests"], key["completion_tokens"]) == ("XINF_API_KEY", 2, 1000)
+
+
+def test_a_supervisor_ends_a_stream_that_outlasts_the_drain_with_an_error(tmp_path, folder):
+    cluster = {"XINF_CLUSTER_KEY": "a key that these two processes share"}
+    env = cluster | {"XINF_API_KEY": ADMIN, "XINF_DRAIN_SECONDS": "0.5"}
+    with (
+        Server(tmp_path / "supervisor", env, role="supervisor") as server,
+        Worker(tmp_path / "worker", server.url, env=cluster),
+    ):
+        site = Site(server, folder)
+        with site.admin, site.complete(stream=True) as endless:
+            server.process.terminate()
+            with pytest.raises(openai.APIError, match="stopped"):
+                list(endless)
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log

@@ -15,7 +15,7 @@ import uvicorn
 from xinf import settings
 from xinf.api.drain import Drain
 from xinf.cluster.logs import configure_logging
-from xinf.errors import XinfError
+from xinf.errors import UnavailableError, XinfError
 
 if TYPE_CHECKING:
     from xinf.api.keyring import Keyring
@@ -46,6 +46,8 @@ async def _serve(listener: socket.socket, host: str, with_worker: bool, keyring:
     drain = Drain(settings.drain_seconds())
     async with AsyncExitStack() as cluster:
         gateway = await cluster.enter_async_context(local_cluster(host, with_worker))
+        # Replicas on other workers outlive this process, so nothing else would end their requests.
+        cluster.callback(gateway.end_all, UnavailableError("The server was stopped."))
         cluster.callback(asyncio.create_task(_keep_saving_usage(keyring)).cancel)
         config = uvicorn.Config(
             create_app(gateway, keyring, drain, host.lower() if _is_loopback(address) else None),
@@ -61,7 +63,7 @@ async def _serve(listener: socket.socket, host: str, with_worker: bool, keyring:
 
 
 class _Server(uvicorn.Server):
-    """Drains, and then stops the models first, so that a request still open gets an error."""
+    """Drains, and leaves the cluster before it closes connections, so that none is cut off."""
 
     def __init__(self, config: uvicorn.Config, cluster: AsyncExitStack, drain: Drain) -> None:
         super().__init__(config)

@@ -67,6 +67,10 @@ class Gateway:
             await generation.abort()
         return bool(found)
 
+    def end_all(self, error: XinfError) -> None:
+        for generation in [each for same_model in self._open.values() for each in same_model]:
+            generation.finish(error)
+
     async def stats(self, uid: str) -> EngineStats:
         """The sum over its ready replicas."""
         deployment = self.supervisor.deployments.find(uid)
