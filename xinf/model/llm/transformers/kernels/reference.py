@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from xinf.engine.options import PAGE_SIZE
 from xinf.model.llm.transformers.kernels.paging import (
-    PAGE_SIZE,
     Forward,
     PackedBatch,
     Pages,
