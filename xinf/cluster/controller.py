@@ -136,6 +136,7 @@ class Controller:
     async def measure(self, launch: Launch) -> Footprint:
         """Ask the workers that could run it in turn. At first, wait a while for one to join."""
         deadline = self.clock() + self.timing.worker_timeout
+        asked: set[str] = set()
         while True:
             roster = Roster(self.fleet.reports(), self.fleet.troubles())
             if error := roster.why_none(launch.constraints):
@@ -148,8 +149,9 @@ class Controller:
             try:
                 return await self._while_alive(worker, self.connect(worker).measure(launch))
             except UnavailableError as error:
-                if self._has_stopped:
+                if self._has_stopped or worker in asked:
                     raise
+                asked.add(worker)
                 self._shun(worker, error)
 
     def _observe(self, now: float) -> None:
@@ -170,9 +172,8 @@ class Controller:
                 elif replica.stage == "failed":
                     failed.add(replica.id)
                     if replica.id not in self._failed:
-                        crashes.append(
-                            (owner, placed, now - self._ready_since.get(replica.id, now))
-                        )
+                        served_seconds = now - self._ready_since.get(replica.id, now)
+                        crashes.append((owner, placed, served_seconds))
         self._ready_since, self._failed = ready_since, failed
         for owner, placed, served_seconds in crashes:
             self._note_crash(owner, placed, served_seconds, now)
