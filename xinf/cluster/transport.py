@@ -21,7 +21,6 @@ from xinf.errors import UnavailableError, XinfError
 logger = logging.getLogger(__name__)
 
 CALL_SECONDS = 30.0  # a peer that is silent for this long is frozen
-_CANCEL_SECONDS = 1.0
 NO_ANSWER = "no_answer"  # the code of the error for a frozen peer
 
 T = TypeVar("T")
@@ -127,8 +126,9 @@ class _Proxy:
             if not call.done():
                 await asyncio.wait([call], timeout=half)
         finally:
-            if call.cancel():  # which tells the peer. A second cancel stops waiting for its reply
-                asyncio.get_running_loop().call_later(_CANCEL_SECONDS, call.cancel)
+            # A cancelled call waits for the peer to confirm, until it is cancelled again. When the
+            # loop shuts down it cancels every task, and this must come apart from that.
+            asyncio.get_running_loop().call_soon(call.cancel)
         if not call.done():
             silence = f"{self._title} did not answer within {self._timeout:g} seconds."
             raise UnavailableError(silence, code=NO_ANSWER)
