@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import requests
 from tests.servers import SMOL, free_port, is_gone, wait_until
 
 PATIENCE = 10  # seconds of silence, after which a replica is frozen or a worker is lost
-KEY = "the key of the test cluster"
+KEY = secrets.token_hex()  # some of these clusters listen on every address
 QUESTION = {"prompt": "1, 2, 3, 4,", "max_tokens": 9, "temperature": 0}
 ANSWER = " 5, 6, 7,"
 _MAX_REQUESTS = 2000
@@ -31,6 +32,7 @@ def environment(folder):
     return {
         "PYTHONPATH": os.pathsep.join([str(folder), str(Path(__file__).parents[2])]),
         "XINF_CLUSTER_KEY": KEY,
+        "XINF_DRAIN_SECONDS": "120",
         "XINF_FREEZE_SECONDS": str(PATIENCE),
         "XINF_STUCK_SECONDS": str(PATIENCE),
         "XINF_WORKER_TIMEOUT_SECONDS": str(PATIENCE),

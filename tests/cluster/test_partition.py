@@ -1,6 +1,7 @@
 """Two workers in network namespaces of their own, with TLS, and a cable that is pulled."""
 
 import os
+import secrets
 import shutil
 import subprocess
 from contextlib import ExitStack, contextmanager
@@ -10,7 +11,7 @@ import pytest
 from tests.cluster.sites import Model, Traffic, certify, environment, family_of, wait_until_gone
 from tests.servers import Server, Worker, wait_until
 
-ADMIN_KEY = "the admin key of the test cluster"
+ADMIN_KEY = secrets.token_hex()
 
 
 def ip(arguments, namespace=None):

@@ -11,6 +11,8 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar, cast
 
 import xoscar as xo
+from xoscar.backends import pool as pools
+from xoscar.backends.indigen.pool import MainActorPool
 from xoscar.backends.router import Router
 from xoscar.serialization.torch import TorchTensorSerializer
 
@@ -41,8 +43,9 @@ async def create_pool(host: str, key: str) -> Any:
     try:
         found = await loop.getaddrinfo(host, 0)
         _, (address, *_) = min((entry[0], entry[4]) for entry in found)  # IPv4, if it has one
-        return await xo.create_actor_pool(
+        return await pools.create_actor_pool(
             f"{address}:0",
+            pool_cls=_Pool,
             n_process=0,
             auto_recover=False,
             enable_internal_addresses=[False],  # no Unix sockets, which outlive a kill -9
@@ -63,6 +66,16 @@ def _ignore_abandoned_calls(loop: asyncio.AbstractEventLoop, context: dict[str, 
     is_unread = context["message"] == "Future exception was never retrieved"
     if not (is_unread and isinstance(context["exception"], xo.ServerClosed | OSError)):
         loop.default_exception_handler(context)
+
+
+@pools._register_message_handler
+class _Pool(MainActorPool):  # type: ignore[misc]
+    async def cancel(self, message: Any) -> Any:
+        """xoscar takes any address but the one it bound for a sub-pool's, and forwards to it.
+
+        Bound to 0.0.0.0, it would forward to itself for ever.
+        """
+        return await pools.ActorPoolBase.cancel(self, message)
 
 
 class _Router(Router):  # type: ignore[misc]
