@@ -80,14 +80,15 @@ class Model:
     def describe(self):
         return self.server.get("/v1/models/m").json()
 
+    def log(self):
+        return self.server.get("/v1/models/m/logs").text
+
     def loading(self):
         """Waits until a replica is loading and has started its child server."""
 
         def find():
-            for replica in self.progress()["replicas"]:
-                if replica["pid"] and psutil.Process(replica["pid"]).children():
-                    return replica
-            return None
+            log, replicas = self.log(), self.progress()["replicas"]
+            return next((r for r in replicas if f"Process {r['pid']} has started" in log), None)
 
         replica = wait_until(find, "a replica is loading")
         assert replica["stage"] == "loading"
@@ -184,8 +185,15 @@ class Traffic:
 def family_of(replica):
     """A replica's process, and the child server that it started."""
     process = psutil.Process(replica["pid"])
-    [child_server] = process.children()
+    [child_server] = filter(_is_child_server, process.children())
     return [process, child_server]
+
+
+def _is_child_server(process):
+    try:
+        return process.name() == "sleep"
+    except psutil.NoSuchProcess:  # imports run short commands
+        return False
 
 
 def wait_until_gone(processes):

@@ -1,9 +1,11 @@
 """Launching by hub id, on a server whose model cache starts empty."""
 
+import shutil
+
 import pytest
 
 from tests.hub import Hub, smol_files
-from tests.servers import Server, wait_until
+from tests.servers import SMOL, Server, free_port, is_gone, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -17,9 +19,13 @@ def hub(tmp_path_factory):
 @pytest.fixture(scope="module")
 def fresh(hub, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(home / "hf"), "HF_HUB_CACHE": str(home / "hf")}
-    with Server(home, env | {"HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}) as running:
+    with Server(home, hub_settings(hub, home)) as running:
         yield running
+
+
+def hub_settings(hub, home):
+    env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(home / "hf"), "HF_HUB_CACHE": str(home / "hf")}
+    return env | {"HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
 
 
 def start_launch(server):
@@ -71,3 +77,32 @@ def test_a_refused_download_gives_its_cause(fresh, name, status, cause):
     assert reply.status_code == status
     assert cause in reply.json()["detail"]
     assert cause in fresh.get(f"/v1/models/{name}/progress").json()["error"]
+
+
+def test_a_dry_run_downloads_no_weights(fresh, hub):
+    fresh.delete("/v1/models/acme/chat")
+    shutil.rmtree(fresh.home / "hf", ignore_errors=True)
+    hub.requests.clear()
+    reply = fresh.post("/v1/models?dry_run=true", {"model_name": "acme/chat"})
+    [replica] = reply.json()["replicas"]
+    assert replica["reserved_bytes"] > smol_files()["model.safetensors"].stat().st_size
+    assert not any(path.endswith(".safetensors") for path in hub.requests)
+
+
+def test_without_a_network_a_cached_model_launches_and_another_says_why_not(tmp_path):
+    smol_files()
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HUB_OFFLINE": "0"}
+    with Server(tmp_path, env) as server:
+        server.launch(SMOL, context_length=2048)
+        reply = server.post("/v1/models", {"model_name": "acme/elsewhere"})
+        assert reply.json()["error"]["type"] == "launch_error"
+        assert "acme/elsewhere" in reply.json()["detail"]
+
+
+def test_a_download_ends_with_a_server_that_is_killed(tmp_path):
+    with Hub(smol_files()) as hub, Server(tmp_path, hub_settings(hub, tmp_path)) as server:
+        hub.trickle = True
+        start_launch(server)
+        wait_until(lambda: progress(server)["bytes_done"] > 2**23, "the weights are arriving")
+        [downloader] = server.kill()
+        wait_until(lambda: is_gone(downloader), "the download's process is gone")

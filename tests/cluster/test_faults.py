@@ -95,7 +95,7 @@ def test_a_lost_replica_fails_a_launch_with_its_cause_and_later_is_replaced(mode
         [successor] = model.settled(without=replica)
     wait_until_gone(family)
     assert model.describe()["restarts"] == 1
-    log = model.server.get("/v1/models/m/logs").text
+    log = model.log()
     assert all(f"Process {each['pid']} has started" in log for each in (replica, successor))
 
 
@@ -107,7 +107,7 @@ def test_a_replica_whose_step_never_ends_is_replaced(cluster, model):
         (cluster.worker_of(replica).home / f"hang-{replica['pid']}").touch()
         model.settled(without=replica)
     wait_until_gone(family)
-    assert "was stuck" in model.server.get("/v1/models/m/logs").text
+    assert "was stuck" in model.log()
 
 
 def test_a_killed_workers_replica_dies_with_it_and_moves(cluster, model):

@@ -12,7 +12,7 @@ import openai
 import psutil
 import pytest
 
-from tests.servers import SMOL, Server, free_port, wait_until
+from tests.servers import SMOL, Server, free_port, is_gone, wait_until
 from xinf.api.server import serve
 from xinf.cluster.key import load_or_create_key
 from xinf.errors import XinfError
@@ -33,13 +33,6 @@ async def main():
 
 asyncio.run(main())
 """
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def listening(process):
@@ -86,8 +79,10 @@ def test_an_empty_key_file_does_not_turn_authentication_off(tmp_path):
         load_or_create_key(tmp_path)
 
 
-def test_a_public_address_is_refused():
-    with pytest.raises(XinfError, match="no keys"):
+def test_a_public_address_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("XINF_HOME", str(tmp_path))
+    monkeypatch.delenv("XINF_API_KEY", raising=False)
+    with pytest.raises(XinfError, match="without an admin key"):
         serve("0.0.0.0", free_port())
 
 
