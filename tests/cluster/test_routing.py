@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.simulation import TIMING, SimulatedWorker, Simulation
 from xinf.cluster.gateway import Gateway
+from xinf.cluster.joining import Doorman
 from xinf.cluster.outbox import Outbox
 from xinf.cluster.routing import AFFINITY_SLACK, Router
 from xinf.cluster.store import Store
@@ -76,7 +77,8 @@ class Stage(Simulation):
     def __init__(self, store):
         super().__init__(store, [SimulatedWorker(address, [24]) for address in ("a:1", "b:1")])
         self.puppets = {address: Puppet() for address in self.workers}
-        self.gateway = Gateway(self.supervisor, lambda address, _: self.puppets[address])
+        doorman = Doorman("unused", None, 0)
+        self.gateway = Gateway(self.supervisor, doorman, lambda address, _: self.puppets[address])
 
     async def generate(self, uid="m"):
         request = GenerationRequest(uuid4().hex, "Hi", SamplingParams())

@@ -75,15 +75,17 @@ async def local_cluster(host: str = LOOPBACK, with_worker: bool = True) -> Async
         own_worker = f"{own_host}:{port}"
         # The worker ends after the supervisor, which would take its replicas' end for a loss.
         worker_stack = await stack.enter_async_context(AsyncExitStack())
-        inner = Supervisor(lambda at: connect(Worker, at, WORKER), store, local_worker=own_worker)
-        await stack.enter_async_context(serving(pool, SUPERVISOR, inner))
+        supervisor = Supervisor(_connect_to_worker, store, local_worker=own_worker)
+        await stack.enter_async_context(serving(pool, SUPERVISOR, supervisor))
         if with_worker:
-            worker = build_worker(own_worker, own_host, inner.report)
+            worker = build_worker(own_worker, own_host, supervisor.report)
             await worker_stack.enter_async_context(serving(pool, WORKER, worker))
-            await inner.report(worker.report())  # so that the first request finds a worker
-        gateway = Gateway(inner)
-        gateway.doorman = Doorman(key, named_host, port)
-        yield gateway
+            await supervisor.report(worker.report())  # so that the first request finds a worker
+        yield Gateway(supervisor, Doorman(key, named_host, port))
+
+
+def _connect_to_worker(address: str) -> Worker:
+    return connect(Worker, address, WORKER)
 
 
 def _log_failure(task: asyncio.Task[None]) -> None:

@@ -30,14 +30,14 @@ _DIAL = partial(connect, Replica)
 
 
 class Gateway:
-    doorman: Doorman  # tells workers how to join
-
     def __init__(
         self,
         supervisor: Supervisor,
+        doorman: Doorman,
         dial: Callable[[str, str], Replica] = _DIAL,
     ) -> None:
         self.supervisor = supervisor
+        self.doorman = doorman  # tells workers how to join
         self._controller = supervisor.controller
         self._controller.on_replica_lost.append(self._abandon)
         self._dial = dial
