@@ -8,6 +8,8 @@ import pynvml
 import pytest
 
 from xinf.cluster.hardware import Hardware
+from xinf.cluster.state import Assignment, ReplicaStatus
+from xinf.cluster.worker import Worker
 
 MIB, GIB = 2**20, 2**30
 
@@ -86,3 +88,10 @@ def test_a_replica_sees_its_own_gpus_and_is_charged_for_its_own_processes():
     assert hardware.visible_devices([2, 1]) == "GPU-cccccccc,GPU-bbbbbbbb"
     assert (hardware.kind_of([]), hardware.visible_devices([])) == ("cpu", "")
     assert hardware.used_bytes(os.getpgrp(), [2, 1]) == 6 * GIB
+
+
+@pytest.mark.usefixtures("three_gpus")
+@pytest.mark.parametrize(("info", "used"), [(None, 0), ("loaded", 17 * GIB)])
+def test_in_a_container_a_loaded_replica_counts_as_using_its_reservation(info, used):
+    status = ReplicaStatus(Assignment("r", None, (1,), 17 * GIB, 0), pid=2**22 + 2, info=info)
+    assert Worker("a:1", None, None, Hardware())._measured(status).used_bytes == used

@@ -39,6 +39,17 @@ def test_a_model_gets_no_more_kv_than_it_can_use():
     assert (spot.kv_bytes, spot.reserved_bytes) == (3 * GIB, 5 * GIB)
 
 
+def test_a_model_gets_its_whole_context_if_it_fits_and_keeps_what_it_once_had():
+    demand = Demand(2 * GIB, GIB, 100 * GIB, kv_bytes_per_token=2**20, context_length=8192)
+    footprint = Footprint(demand, demand)
+
+    def kv(free, footprint):
+        return [s.kv_bytes / GIB for s in Room([worker("a:1", cpu=free)]).place(Need(footprint), 1)]
+
+    assert (kv(10, footprint), kv(8, footprint)) == ([8], [1.5])
+    assert (kv(8, footprint.holding(4096)), kv(8, footprint.holding(8192))) == ([4], [])
+
+
 def test_replicas_take_less_kv_if_only_then_all_fit():
     spots = Room([worker("a:1", gpus=[22])]).place(need(10), 2)
     assert [spot.kv_bytes for spot in spots] == [GIB, GIB]

@@ -77,7 +77,8 @@ class Deployment:
         can_sleep = self.launch.idle_timeout is not None and self.info is not None
         return Wanted(
             self.launch,
-            self.footprint,
+            # A prompt that fitted once must fit every later replica.
+            self.footprint.holding(self.info.context_length) if self.info else self.footprint,
             replicas=0 if self.is_asleep else self.replica_count,
             all_or_nothing=self.info is None,
             may_start=self.restarts.allow_start(now)

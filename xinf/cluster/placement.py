@@ -169,6 +169,8 @@ class Room:
             return None
         spare = min(-negated for _, negated, _ in choices) - demand.fixed_bytes
         kv_bytes = max(demand.min_kv_bytes, min(int(kv_share * spare), demand.max_kv_bytes))
+        if kv_share and (whole := demand.context_kv_bytes) <= spare:
+            kv_bytes = max(kv_bytes, whole)
         gpus = tuple(sorted(index for *_, index in choices)) if gpu_count else ()
         return Spot(worker, gpus, demand.fixed_bytes + kv_bytes, kv_bytes)
 

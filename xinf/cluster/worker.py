@@ -143,6 +143,9 @@ class Worker:
         if status.pid is None:
             return status
         used_bytes = self._hardware.used_bytes(status.pid, status.assignment.gpus)
+        if not used_bytes and status.assignment.gpus and status.info:
+            # In a container NVML knows other pids. On a GPU, loading takes the whole reservation.
+            used_bytes = status.assignment.reserved_bytes
         return replace(status, used_bytes=used_bytes)
 
     def _forget(self, replica_id: str) -> None:

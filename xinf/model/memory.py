@@ -1,7 +1,7 @@
 """How much memory a model needs, worked out from its files before anything is loaded."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 _MAX_LAYERS = 10_000  # a config that claims more is refused for its size all the same
@@ -14,6 +14,16 @@ class Demand:
     fixed_bytes: int  # the weights, the process and its working memory
     min_kv_bytes: int
     max_kv_bytes: int
+    kv_bytes_per_token: int = 0
+    context_length: int = 0  # the whole of it, which the least KV may not hold
+
+    @property
+    def context_kv_bytes(self) -> int:
+        return min(self.context_length * self.kv_bytes_per_token, self.max_kv_bytes)
+
+    def holding(self, tokens: int) -> "Demand":
+        needed = min(tokens * self.kv_bytes_per_token, self.max_kv_bytes)
+        return replace(self, min_kv_bytes=max(self.min_kv_bytes, needed))
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +33,10 @@ class Footprint:
 
     def on(self, device_kind: str) -> Demand:
         return self.cpu if device_kind == "cpu" else self.accelerator
+
+    def holding(self, tokens: int) -> "Footprint":
+        """The same, but not content with room for fewer tokens than this."""
+        return Footprint(self.cpu.holding(tokens), self.accelerator.holding(tokens))
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,7 @@ from xinf.model.spec import ModelSpec
 from xinf.protocol.body import explain
 
 _ALIASES = {"max_model_len": "context_length", "dtype": "torch_dtype"}  # vLLM's names
+_OPTIONS = TypeAdapter(EngineOptions)
 _DEVICE = re.compile(r"cpu|mps|cuda(:\d{1,3})?")
 
 
@@ -68,7 +69,7 @@ def _parse_options(given: Mapping[str, Any]) -> EngineOptions:
         if named.setdefault(name, value) != value:
             raise InvalidRequestError(f"{name}: set twice, to different values.", param=name)
     try:
-        options = TypeAdapter(EngineOptions).validate_python(named)
+        options = _OPTIONS.validate_python(named)
     except ValidationError as error:
         raise explain(error.errors()[0]) from None
 

@@ -22,7 +22,11 @@ def footprint(options: EngineOptions, config: Mapping[str, Any], weight_bytes: i
         per_token = model.kv_values_per_token * per_kv_value
         weights = weight_bytes * per_weight // model.bytes_per_value
         return Demand(
-            overhead + weights, _whole_pages(least) * per_token, _whole_pages(most) * per_token
+            fixed_bytes=overhead + weights,
+            min_kv_bytes=_whole_pages(least) * per_token,
+            max_kv_bytes=_whole_pages(most) * per_token,
+            kv_bytes_per_token=per_token,
+            context_length=_whole_pages(context),
         )
 
     return Footprint(
