@@ -1,13 +1,18 @@
 """The supervisor's policies, on simulated workers and a clock that the tests move."""
 
 import asyncio
+import sqlite3
 from collections import Counter
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
-from benchmarks.simulation import TIMING, SimulatedWorker, Simulation, large_cluster
+from benchmarks.simulation import GIB, TIMING, SimulatedWorker, Simulation, large_cluster
+from xinf.cluster.backlog import RETRY_SECONDS
+from xinf.cluster.state import Device
 from xinf.cluster.store import Store
-from xinf.errors import InvalidRequestError, NotFoundError
+from xinf.errors import InvalidRequestError, LaunchError, NotFoundError, XinfError
 from xinf.protocol.management import LaunchRequest
 
 pytestmark = pytest.mark.anyio
@@ -265,3 +270,115 @@ async def test_two_models_that_are_both_in_demand_take_long_turns(store):
         use(sim, "b")
         await sim.advance(0.25)
     assert [each.launch.uid for each in worker.started] == list("ababa")
+
+
+@pytest.mark.parametrize("with_supervisor", [False, True])
+async def test_a_launch_on_one_address_follows_its_worker_to_a_new_port(store, with_supervisor):
+    sim, old, elsewhere = cluster(store, 24, 80)
+    await launch(sim, "m", 1, worker_ip=old.address)
+    old.is_reachable = False
+    new = sim.workers["host0:2"] = SimulatedWorker("host0:2", [24])
+    if with_supervisor:
+        sim.start_supervisor()
+    await sim.advance(TIMING.worker_timeout - 1)
+    assert running(new) == []
+    await sim.advance(2)
+    assert (running(new), running(elsewhere)) == ([("m", "ready")], [])
+
+    await sim.launch("mistyped", 1, worker_ip=old.address)
+    await sim.advance(1)
+    assert "no worker is at host0:1" in (await sim.supervisor.progress("mistyped")).error
+
+
+class CpuWorker(SimulatedWorker):
+    def report(self):
+        return replace(super().report(), devices=(Device("cpu", 0, "", 64 * GIB, 64 * GIB),))
+
+
+async def test_a_model_on_a_gpu_waits_for_one_and_does_not_move_to_a_cpu(store):
+    gpu, cpu = SimulatedWorker("gpu:1", [24]), CpuWorker("cpu:1", [])
+    sim = Simulation(store, [gpu, cpu])
+    await launch(sim, "m", 1)
+    gpu.is_reachable = False
+    await sim.advance(TIMING.worker_timeout + 1)
+    sim.start_supervisor()
+    await sim.advance(TIMING.worker_timeout + 1)
+    assert cpu.started == []
+    assert "needs 1 GPU" in (await sim.supervisor.describe("m")).error
+    gpu.is_reachable = True
+    await sim.converge()
+
+
+async def test_a_locked_store_stops_neither_recovery_nor_waking_and_is_caught_up(store):
+    sim, first, second = cluster(store, 80, 40)
+    await launch(sim, "m", 1)
+    await launch(sim, "lazy", 1, idle_timeout=5)
+    await sim.advance(6)
+    with closing(sqlite3.connect(store.path)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        first.is_reachable = False
+        await sim.advance(TIMING.worker_timeout + 1)
+        use(sim, "lazy")
+        await sim.converge()
+        assert running(second) == [("lazy", "ready"), ("m", "ready")]
+        with store.impatient(), pytest.raises(XinfError, match="locked"):
+            await sim.supervisor.scale("m", 2, wait_ready=False)
+        with store.impatient(), pytest.raises(XinfError, match="locked"):
+            await sim.supervisor.terminate("m")
+        assert (await sim.supervisor.describe("m")).replica == 1
+    await sim.advance(RETRY_SECONDS)
+    assert list(store.read("workers")) == [second.address]
+    sim.start_supervisor()
+    assert not sim.supervisor.deployments.find("lazy").is_asleep
+
+
+async def test_a_launch_is_measured_by_any_worker_that_can_and_a_failure_names_one(store):
+    async def fail(launch):
+        raise LaunchError("The disk is full.")
+
+    sim, first, second = cluster(store, 80, 40)
+    first.measure = fail
+    await launch(sim, "m", 1)
+    assert running(second) == [("m", "ready")]
+    second.measure = fail
+    await sim.launch("other", 1)
+    await sim.advance(2)
+    error = (await sim.supervisor.progress("other")).error
+    assert "The disk is full." in error
+    assert second.address in error
+
+
+async def test_a_launch_that_gave_up_tries_again_when_its_healthy_replica_is_lost(store):
+    sim, healthy, faulty = cluster(store, 8, 80)
+    await launch(sim, "m", 5, replica=2)
+    faulty.broken.add("m")
+    faulty.crash(*faulty.replicas)
+    await sim.advance(20)
+    assert "crashed 5 times" in (await sim.supervisor.describe("m")).error
+    faulty.broken.clear()
+    healthy.is_reachable = False
+    await sim.advance(TIMING.worker_timeout + 1)
+    assert running(faulty) == [("m", "ready")] * 2
+
+
+@pytest.mark.parametrize("seconds_before_restart", [0, 0.25], ids=["unmeasured", "measured"])
+async def test_an_unfinished_launch_waits_through_a_restart(store, seconds_before_restart):
+    sim, worker = cluster(store, 24)
+    await sim.launch("m", 1)
+    await sim.advance(seconds_before_restart)
+    worker.is_reachable = False
+    sim.start_supervisor()
+    await sim.advance(3 * TIMING.worker_timeout)
+    worker.is_reachable = True
+    await sim.converge()
+    assert running(worker) == [("m", "ready")]
+
+
+async def test_scaling_a_sleeping_model_is_checked_and_a_refusal_says_how_many_fit(store):
+    sim, _ = cluster(store, 24)
+    await launch(sim, "m", 10, idle_timeout=5)
+    await sim.advance(10)
+    with pytest.raises(InvalidRequestError, match="500 more replicas of 'm', only for 2"):
+        await sim.supervisor.scale("m", 500, wait_ready=False)
+    await sim.supervisor.scale("m", 2, wait_ready=False)
+    assert await states(sim) == {"m": "sleeping"}

@@ -8,9 +8,12 @@ import logging
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 from uuid import uuid4
 
+from xinf.cluster.backlog import Backlog
 from xinf.cluster.deployment import Deployment
 from xinf.cluster.deployments import Deployments
 from xinf.cluster.fleet import Fleet, Placed
@@ -54,7 +57,8 @@ class Controller:
         self.connect = connect
         self.timing = timing
         self.clock = clock
-        self.deployments = Deployments(store, clock)
+        self._backlog = Backlog(store, clock)
+        self.deployments = Deployments(store, self._backlog, clock)
         self.on_replica_lost: list[Callable[[str, XinfError], None]] = []
         self._store = store
         self._local_worker = local_worker
@@ -79,7 +83,7 @@ class Controller:
                 self._has_work.clear()
                 try:
                     self.step()
-                except Exception:  # such as a full disk. Giving up would freeze the cluster
+                except Exception:  # giving up would freeze the cluster
                     logger.exception("A reconcile pass failed.")
                     self._wake_waiters()
                 await asyncio.sleep(min(_REST_RATIO * (self.clock() - started), TICK_SECONDS))
@@ -91,6 +95,7 @@ class Controller:
             self._wake_waiters()
             for task in self._tasks:
                 task.cancel()
+            self._backlog.flush()
 
     def nudge(self) -> None:
         """Ask for a pass."""
@@ -114,6 +119,7 @@ class Controller:
             for replica in report.replicas:
                 self._lose(replica, f"The worker at {report.address} has stopped answering.")
         self._remember_workers()
+        self._backlog.flush_if_due()
         for deployment, measuring in list(self._measuring.items()):
             if deployment.ending is not None or measuring.done():
                 self._measuring.pop(deployment).cancel()
@@ -125,38 +131,53 @@ class Controller:
         self._wake_waiters()
 
     def plan(self, deployments: list[Deployment]) -> Plan:
-        now, is_complete = self.clock(), self.fleet.is_complete
+        now, workers, is_complete = self.clock(), self.fleet.addresses, self.fleet.is_complete
         wanted = [
-            deployment.wanted(now, self.timing.min_residence, is_complete)
+            deployment.wanted(now, self.timing.min_residence, workers, is_complete)
             for deployment in sorted(deployments, key=lambda each: each.wanted_since)
             if deployment.footprint is not None
         ]
         return reconcile(wanted, self.fleet.reports(), self.fleet.troubles())
 
-    async def measure(self, launch: Launch) -> Footprint:
-        """Ask the workers that could run it in turn. At first, wait a while for one to join."""
+    async def measure(self, deployment: Deployment) -> Footprint:
+        """Ask the workers that could run it in turn, until one can tell."""
         deadline = self.clock() + self.timing.worker_timeout
-        asked: set[str] = set()
+        shunned: set[str] = set()
+        failures: dict[str, LaunchError] = {}
         while True:
-            roster = Roster(self.fleet.reports(), self.fleet.troubles())
-            if error := roster.why_none(launch.constraints):
-                may_join = isinstance(error, UnavailableError) or not self.fleet.is_complete
-                if not may_join or self.clock() >= deadline:
-                    raise error
-                await self.next_pass()
-                continue
-            worker = roster.workers(launch.constraints)[0]
+            workers = await self._workers_for(deployment, deadline)
+            if (worker := next((each for each in workers if each not in failures), None)) is None:
+                worker, cause = failures.popitem()
+                message = f"{cause.message} (On the worker at {worker}.)"
+                raise LaunchError(message, param=cause.param, code=cause.code)
             try:
-                return await self._while_alive(worker, self.connect(worker).measure(launch))
+                call = self.connect(worker).measure(deployment.launch)
+                return await self._while_alive(worker, call)
+            except LaunchError as error:
+                logger.warning("Worker %s could not measure %s: %s", worker, deployment.uid, error)
+                failures[worker], deployment.suspect = error, worker
             except UnavailableError as error:
-                if self._has_stopped or worker in asked:
+                if self._has_stopped or (worker in shunned and not deployment.is_inherited):
                     raise
-                asked.add(worker)
+                shunned.add(worker)
                 self._shun(worker, error)
 
+    async def _workers_for(self, deployment: Deployment, deadline: float) -> list[str]:
+        """Waits for one to join: until `deadline`, or without end for an inherited launch."""
+        while True:
+            roster = Roster(self.fleet.reports(), self.fleet.troubles())
+            constraints = deployment.constraints(self.fleet.addresses)
+            if (error := roster.why_none(constraints)) is None:
+                return roster.workers(constraints)
+            may_join = isinstance(error, UnavailableError) or not self.fleet.is_complete
+            if not (deployment.is_inherited or (may_join and self.clock() < deadline)):
+                raise error
+            await self.next_pass()
+
     def _observe(self, now: float) -> None:
-        """Give each deployment its replicas, and note those that are newly ready or failed."""
+        """Give each deployment its replicas, and note those that are ready, failed or lost."""
         by_launch = {deployment.launch.id: deployment for deployment in self.deployments.all()}
+        were_ready = {deployment: deployment.ready for deployment in by_launch.values()}
         for deployment in by_launch.values():
             deployment.replicas, deployment.ready = [], []
         ready_since, failed, crashes = {}, set(), []
@@ -175,15 +196,29 @@ class Controller:
                         served_seconds = now - self._ready_since.get(replica.id, now)
                         crashes.append((owner, placed, served_seconds))
         self._ready_since, self._failed = ready_since, failed
+        accounted_for = ready_since.keys() | failed
+        for deployment, earlier in were_ready.items():
+            if deployment.replicas and not deployment.was_placed:
+                self._note_first_placement(deployment)
+            if any(placed.status.id not in accounted_for for placed in earlier):
+                deployment.restarts.forgive()  # a healthy replica went, through no fault of its own
         for owner, placed, served_seconds in crashes:
             self._note_crash(owner, placed, served_seconds, now)
+
+    def _note_first_placement(self, deployment: Deployment) -> None:
+        """Settle `n_gpu: auto`, so that a model on a GPU never moves to a CPU."""
+        deployment.was_placed, launch = True, deployment.launch
+        if launch.constraints.n_gpu is None:
+            n_gpu = len(deployment.replicas[0].status.assignment.gpus)
+            settled = replace(launch, constraints=replace(launch.constraints, n_gpu=n_gpu))
+            self.deployments.update(deployment, launch=settled)
 
     def _note_crash(self, owner: Deployment, placed: Placed, served: float, now: float) -> None:
         replica = placed.status
         error = replica.error or LaunchError("Its worker gave no cause.")
         self._lose(replica, f"A replica of {owner.uid!r} has failed. {error}")
         if owner.info is None:
-            self.deployments.withdraw(owner, error, is_failure=True)
+            self.deployments.fail(owner, error)
             return
         siblings = [each.status.id for each in owner.replicas]
         owner.restarts.note(Crash(replica.id, placed.worker, error, served), siblings, now)
@@ -197,7 +232,7 @@ class Controller:
                 self._measuring[deployment] = self._in_background(self._measure(deployment))
             return
         if self.fleet.is_complete:
-            deployment.is_inherited = False
+            deployment.may_have_strays = False
         stages = {placed.status.stage for placed in deployment.replicas}
         if stages - {"pending"}:
             deployment.last_placed = now
@@ -224,10 +259,10 @@ class Controller:
                 self.deployments.update(self.deployments.find(victim.launch.uid), is_asleep=True)
                 self.nudge()
             refusal = deployment.refusal = decision.refusal
-            if refusal and deployment.info is None:
+            if refusal and deployment.info is None and not deployment.is_inherited:
                 is_patient = now < deployment.last_placed + self.timing.worker_timeout
                 if not (is_patient and isinstance(refusal, UnavailableError)):
-                    self.deployments.withdraw(deployment, refusal, is_failure=True)
+                    self.deployments.fail(deployment, refusal)
                     self.nudge()
 
     def _order_start(self, launch: Launch, spot: Spot) -> None:
@@ -254,12 +289,12 @@ class Controller:
 
     async def _measure(self, deployment: Deployment) -> None:
         try:
-            footprint = await self.measure(deployment.launch)
+            footprint = await self.measure(deployment)
             deployment.last_placed = self.clock()
             self.deployments.update(deployment, footprint=footprint)
         except XinfError as error:
             if not self._has_stopped:
-                self.deployments.withdraw(deployment, error, is_failure=True)
+                self.deployments.fail(deployment, error)
         finally:
             self.nudge()
 
@@ -286,7 +321,8 @@ class Controller:
     def _remember_workers(self) -> None:
         addresses = {address for address in self.fleet.addresses if address != self._local_worker}
         if addresses != self._remembered:
-            self._store.replace("workers", dict.fromkeys(addresses, "{}"))
+            rows = dict.fromkeys(addresses, "{}")
+            self._backlog.add("workers", partial(self._store.replace, "workers", rows))
             self._remembered = addresses
 
     def _wake_waiters(self) -> None:

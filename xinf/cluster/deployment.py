@@ -2,7 +2,8 @@
 
 import re
 import time
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 from uuid import uuid4
 
@@ -11,6 +12,7 @@ from pydantic import BaseModel
 from xinf.cluster.fleet import Placed
 from xinf.cluster.reconcile import Wanted
 from xinf.cluster.restarts import DELAYS, Restarts
+from xinf.cluster.roster import or_its_host
 from xinf.cluster.state import Constraints, Launch
 from xinf.errors import InvalidRequestError, XinfError
 from xinf.model.backends import Backend, choose_backend
@@ -32,7 +34,10 @@ class Deployment:
     is_asleep: bool = False
 
     # The rest starts afresh with each supervisor.
-    is_inherited: bool = False  # from an earlier supervisor, so it may have replicas somewhere
+    is_inherited: bool = False  # from an earlier supervisor
+    may_have_strays: bool = False  # replicas on workers that have not reported to this one yet
+    was_placed: bool = False
+    suspect: str | None = None  # a worker that failed to measure it
     replicas: list[Placed] = field(default_factory=list)
     ready: list[Placed] = field(default_factory=list)
     restarts: Restarts = field(default_factory=Restarts)
@@ -71,19 +76,30 @@ class Deployment:
             return f"It crashed {len(DELAYS) + 1} times in a row. The last cause: {crash.error}"
         return str(self.refusal or (crash.error if crash else "")) or None
 
-    def wanted(self, now: float, min_residence: float, is_fleet_complete: bool) -> Wanted:
+    @property
+    def replica_footprint(self) -> Footprint:
+        """Of its next replica. A prompt that fitted once must fit every later replica."""
         assert self.footprint is not None
+        return self.footprint.holding(self.info.context_length) if self.info else self.footprint
+
+    def constraints(self, workers: Collection[str]) -> Constraints:
+        """Where it may go, given the addresses of the workers that are live or expected."""
+        asked = self.launch.constraints
+        return or_its_host(asked, workers) if self.was_placed or self.is_inherited else asked
+
+    def wanted(
+        self, now: float, min_residence: float, workers: Collection[str], is_fleet_complete: bool
+    ) -> Wanted:
         crash = self.restarts.last
         can_sleep = self.launch.idle_timeout is not None and self.info is not None
         return Wanted(
-            self.launch,
-            # A prompt that fitted once must fit every later replica.
-            self.footprint.holding(self.info.context_length) if self.info else self.footprint,
+            replace(self.launch, constraints=self.constraints(workers)),
+            self.replica_footprint,
             replicas=0 if self.is_asleep else self.replica_count,
             all_or_nothing=self.info is None,
             may_start=self.restarts.allow_start(now)
-            and (is_fleet_complete or not self.is_inherited),
-            avoid=crash.worker if crash else None,
+            and (is_fleet_complete or not self.may_have_strays),
+            avoid=crash.worker if crash else self.suspect,
             last_used=(now if self.open_requests else self.last_used) if can_sleep else None,
             is_protected=not self.ready or now < self.last_loading + max(min_residence, _GRACE),
         )
@@ -136,7 +152,8 @@ class Deployment:
             saved.footprint,
             saved.info,
             saved.is_asleep,
-            is_inherited=not saved.is_asleep,
+            is_inherited=True,
+            may_have_strays=not saved.is_asleep,
         )
 
     @classmethod

@@ -1,11 +1,17 @@
-"""What should run, by uid. Each change reaches the disk before anyone can see it."""
+"""What should run, by uid.
+
+What a user asks for reaches the disk before anyone can see it, or fails. What the cluster finds
+out for itself takes effect at once, and reaches the disk when it can.
+"""
 
 import logging
 from collections.abc import Callable
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
+from xinf.cluster.backlog import Backlog
 from xinf.cluster.deployment import Deployment
 from xinf.cluster.store import Store
 from xinf.errors import ConflictError, LaunchError, NotFoundError, XinfError
@@ -16,8 +22,9 @@ _MAX_FAILURES_KEPT = 256
 
 
 class Deployments:
-    def __init__(self, store: Store, clock: Callable[[], float]) -> None:
+    def __init__(self, store: Store, backlog: Backlog, clock: Callable[[], float]) -> None:
         self._store = store
+        self._backlog = backlog
         self._clock = clock
         self._by_uid: dict[str, Deployment] = {}
         self._failures: dict[str, tuple[Deployment | None, XinfError]] = {}  # until it is reused
@@ -64,29 +71,36 @@ class Deployments:
 
     def add(self, deployment: Deployment) -> None:
         self.check_free(deployment.uid)
-        self._store.put("launches", deployment.uid, deployment.to_json())
+        self._save(deployment)
         self._failures.pop(deployment.uid, None)
         self._admit(deployment)
 
-    def update(self, deployment: Deployment, *, sync: bool = False, **changes: Any) -> None:
-        """Change fields that are kept on disk. `sync` those that could not be found out again."""
+    def resize(self, deployment: Deployment, replica_count: int) -> None:
+        self._save(replace(deployment, replica_count=replica_count))
+        deployment.replica_count = replica_count
+
+    def update(self, deployment: Deployment, **changes: Any) -> None:
+        """Change fields that are kept on disk, and that could be found out again."""
         if deployment.ending is None:
-            document = replace(deployment, **changes).to_json()
-            self._store.put("launches", deployment.uid, document, sync=sync)
             for name, value in changes.items():
                 setattr(deployment, name, value)
+            uid, document = deployment.uid, deployment.to_json()
+            write = partial(self._store.put, "launches", uid, document, sync=False)
+            self._backlog.add(("launches", uid), write)
 
     def withdraw(self, deployment: Deployment, reason: XinfError, is_failure: bool) -> None:
         """Free its uid. The loop then finds replicas that nobody wants."""
-        if deployment.ending is not None:
-            return
-        self._store.delete("launches", deployment.uid)
-        del self._by_uid[deployment.uid]
-        deployment.ending, deployment.ready = reason, []
-        if is_failure:
-            self._failures[deployment.uid] = deployment, reason
-            if len(self._failures) > _MAX_FAILURES_KEPT:
-                del self._failures[next(iter(self._failures))]
+        if deployment.ending is None:
+            self._store.delete("launches", deployment.uid)
+            self._backlog.discard(("launches", deployment.uid))
+            self._end(deployment, reason, is_failure)
+
+    def fail(self, deployment: Deployment, reason: XinfError) -> None:
+        """Withdraw a launch that came to nothing, whether or not the disk can be written."""
+        if deployment.ending is None:
+            uid = deployment.uid
+            self._backlog.add(("launches", uid), partial(self._store.delete, "launches", uid))
+            self._end(deployment, reason, is_failure=True)
 
     def discard_unrestored(self, uid: str) -> bool:
         """Forget a saved launch that could not be restored. False if `uid` is not one."""
@@ -95,6 +109,18 @@ class Deployments:
         self._store.delete("launches", uid)
         del self._failures[uid]
         return True
+
+    def _save(self, deployment: Deployment) -> None:
+        self._store.put("launches", deployment.uid, deployment.to_json())
+        self._backlog.discard(("launches", deployment.uid))
+
+    def _end(self, deployment: Deployment, reason: XinfError, is_failure: bool) -> None:
+        del self._by_uid[deployment.uid]
+        deployment.ending, deployment.ready = reason, []
+        if is_failure:
+            self._failures[deployment.uid] = deployment, reason
+            if len(self._failures) > _MAX_FAILURES_KEPT:
+                del self._failures[next(iter(self._failures))]
 
     def _admit(self, deployment: Deployment) -> None:
         now = self._clock()

@@ -115,10 +115,13 @@ class Room:
             f"{_size(max(self.available(address, device), 0))} of {_size(device.total_bytes)} left"
             for address, device in sorted(devices, key=lambda pair: -self.available(*pair))
         ]
+        fitting = self._place(need, missing, kv_share=0)
+        self.release(fitting)
+        only = f", only for {len(fitting)}" if fitting else ""
         spread = f" over {count} GPUs" if count > 1 else ""
         return InvalidRequestError(
             f"There is not enough memory for {missing} more replica{'s' * (missing > 1)} of "
-            f"{uid!r}. Each needs {_size(demand.fixed_bytes + demand.min_kv_bytes)}{spread}: "
+            f"{uid!r}{only}. Each needs {_size(demand.fixed_bytes + demand.min_kv_bytes)}{spread}: "
             f"{_size(demand.fixed_bytes)} for its weights and process, and at least "
             f"{_size(demand.min_kv_bytes)} of KV cache. But {abridged(offers, '; ')}. Terminate a "
             "model, add a worker, or ask for a shorter context_length or fewer replicas.",

@@ -1,6 +1,7 @@
 """Which workers and devices a launch may use, however much memory they have."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 from xinf.cluster.state import Constraints, Device, WorkerReport
 from xinf.errors import InvalidRequestError, UnavailableError, XinfError
@@ -24,7 +25,7 @@ class Roster:
     def gpu_count(self, constraints: Constraints) -> int:
         """For each replica. A model too big for the GPUs is refused, not quietly run on a CPU."""
         if constraints.n_gpu is None:
-            return int(any(map(self.gpus, self.workers(constraints))))
+            return int(any(map(self.gpus, self._named(constraints))))
         return constraints.n_gpu
 
     def devices(self, worker: str, constraints: Constraints, gpu_count: int) -> list[Device]:
@@ -46,7 +47,10 @@ class Roster:
         if not (usable := self.workers(constraints)):
             return UnavailableError(abridged([self._troubles[address] for address in named], " "))
         count = self.gpu_count(constraints)
-        if all(len(self.devices(address, constraints, count)) < count for address in usable):
+        able = [a for a in named if len(self.devices(a, constraints, count)) >= count]
+        if able and all(address in self._troubles for address in able):
+            return UnavailableError(abridged([self._troubles[address] for address in able], " "))
+        if not able:
             among = f" among {list(constraints.gpu_idx)}" if constraints.gpu_idx else ""
             offers = [f"{a} has {[gpu.index for gpu in self.gpus(a)] or 'none'}" for a in usable]
             return InvalidRequestError(
@@ -62,8 +66,20 @@ class Roster:
         return [
             address
             for address, report in self.reports.items()
-            if name in (address, address.rpartition(":")[0], report.host)
+            if name in (address, _host(address), report.host)
         ]
+
+
+def or_its_host(constraints: Constraints, addresses: Collection[str]) -> Constraints:
+    """A worker's port changes at each start, so its host stands in for an address that is gone."""
+    name = constraints.worker_ip
+    if name is None or name in addresses or _host(name) not in map(_host, addresses):
+        return constraints
+    return replace(constraints, worker_ip=_host(name))
+
+
+def _host(address: str) -> str:
+    return address.rpartition(":")[0]
 
 
 def abridged(items: list[str], separator: str) -> str:

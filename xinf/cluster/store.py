@@ -31,6 +31,8 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
 
 Table = Literal["launches", "registrations", "workers"]
 
+_PATIENT_MS, _IMPATIENT_MS = 5000, 20  # how long a write waits for a file that is locked
+
 
 class Store:
     """JSON documents by name. It holds a lock, so that a file has one supervisor."""
@@ -62,6 +64,16 @@ class Store:
     def delete(self, table: Table, name: str) -> None:
         with self._transaction():
             self._database.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
+
+    @contextmanager
+    def impatient(self) -> Iterator[None]:
+        """Within this, a write to a locked file fails almost at once."""
+        with explained(self.path):
+            self._database.execute(f"PRAGMA busy_timeout = {_IMPATIENT_MS}")
+            try:
+                yield
+            finally:
+                self._database.execute(f"PRAGMA busy_timeout = {_PATIENT_MS}")
 
     def close(self) -> None:
         self._resources.close()

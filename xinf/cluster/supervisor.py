@@ -81,15 +81,16 @@ class Supervisor:
         """What `launch` would do now, or the refusal that it would give."""
         candidate = Deployment.from_request(request, resolve(request, self.registry.families))
         self.deployments.check_free(candidate.uid)
-        candidate.footprint = await self.controller.measure(candidate.launch)
+        candidate.footprint = await self.controller.measure(candidate)
         return descriptions.describe_plan(candidate.uid, self._try_out(candidate))
 
     async def scale(self, uid: str, count: int, wait_ready: bool) -> None:
         """Also gives a model that has failed another chance."""
         deployment = self._launched(uid)
-        if count > deployment.replica_count and not deployment.is_asleep:
-            self._try_out(Deployment(deployment.launch, count, deployment.footprint))
-        self.deployments.update(deployment, replica_count=count, sync=True)
+        if count > deployment.replica_count:
+            footprint = deployment.replica_footprint
+            self._try_out(Deployment(deployment.launch, count, footprint, was_placed=True))
+        self.deployments.resize(deployment, count)
         deployment.restarts.forgive()
         self.controller.nudge()
         while wait_ready:
