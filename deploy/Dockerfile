@@ -13,8 +13,9 @@ USER 10001
 WORKDIR /data
 VOLUME /data
 EXPOSE 9997
+# The empty ProxyHandler keeps HTTP_PROXY out of it.
 HEALTHCHECK --start-period=30s \
-    CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:9997/health/ready')"]
+    CMD ["python", "-c", "import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:9997/health/ready')"]
 ENTRYPOINT ["xinf"]
 # This address needs a key: pass XINF_API_KEY, or first run `keys create admin --role admin`.
 CMD ["serve", "--host", "0.0.0.0"]

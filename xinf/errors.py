@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar
 
+LOG_TAIL = "\nIts log ends:\n"  # in a message, what follows this is for admins only
+
 
 class XinfError(RuntimeError):
     """Anything that xinf can explain. `param` names the request field at fault.

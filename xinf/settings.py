@@ -50,7 +50,7 @@ def drain_seconds() -> float:
 
 
 def stuck_seconds() -> float:
-    """How long one step of a model may take before it counts as stuck."""
+    """How long a step may take, or a load or a download make no progress, before it is stuck."""
     return _seconds("XINF_STUCK_SECONDS", 120)
 
 

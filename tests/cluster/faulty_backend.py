@@ -1,4 +1,4 @@
-"""The built-in engine, with a child server beside it and a step that can be made to hang."""
+"""The built-in engine, with a child server beside it. Its load or a step can be made to hang."""
 
 import os
 import subprocess
@@ -17,6 +17,8 @@ class FaultyBackend(TransformersBackend):
     def load(self, folder, cache_dir, grant):
         self.child_server = subprocess.Popen(["sleep", "3600"])
         print(f"Process {os.getpid()} has started its child server.")
+        if (Path(os.environ["XINF_HOME"]) / "hang-loads").exists():
+            threading.Event().wait()
         engine = super().load(folder, cache_dir, grant)
         execute = engine._execute
 

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, TypeVar
 
+from xinf.api.keyring import Caller
+from xinf.errors import LOG_TAIL, XinfError
+
 _Endpoint = TypeVar("_Endpoint", bound=Callable[..., Any])
 
 
@@ -29,3 +32,13 @@ def allow(access: Access) -> Callable[[_Endpoint], _Endpoint]:
 
 def access_of(endpoint: Callable[..., Any]) -> Access:
     return _declared.get(endpoint, Access.ADMIN)
+
+
+def readable_by(caller: Caller | None, message: str) -> str:
+    """A model's log is for admins, and so is the end of it that an error quotes."""
+    is_admin = caller is not None and caller.role == "admin"
+    return message if is_admin else message.partition(LOG_TAIL)[0]
+
+
+def error_for(caller: Caller | None, error: XinfError) -> XinfError:
+    return type(error)(readable_by(caller, error.message), param=error.param, code=error.code)

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from xinf import settings
 from xinf.api import joining, keys, models, openai, operations, registrations, workers
-from xinf.api.access import Access, allow
+from xinf.api.access import Access, allow, error_for
 from xinf.api.drain import Drain
 from xinf.api.guard import Guard
 from xinf.api.keyring import Keyring
@@ -67,7 +67,7 @@ def create_app(gateway: Gateway, keyring: Keyring, drain: Drain, local_name: str
 async def _reply_with_error(request: Request, cause: Exception) -> JSONResponse:
     match cause:
         case XinfError():
-            error = cause
+            error = error_for(request.scope.get("user"), cause)
         case RequestValidationError():
             finding = cause.errors()[0]
             error = explain(finding | {"loc": finding["loc"][1:]})  # without "body" or "query"

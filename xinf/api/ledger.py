@@ -1,7 +1,8 @@
 """Keeps account of generations: whose the open ones are, and what the finished ones used."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from xinf.api.keyring import Caller, Keyring
@@ -11,13 +12,12 @@ from xinf.model.llm.latency import Histogram
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A request that a model has admitted, so `uid` is a real one."""
+    """A request, from its arrival. Until a model has admitted it, `uid` may name none."""
 
     id: str
     name: str | None  # the caller's own `request_id`
     uid: str
     caller: Caller
-    admission_seconds: float  # includes waking the model and tokenizing
 
 
 @dataclass(slots=True)
@@ -39,8 +39,13 @@ class Ledger:
         self._keyring = keyring
         self._open: set[Entry] = set()
 
-    def open(self, entry: Entry) -> None:
+    @contextmanager
+    def open(self, entry: Entry) -> Iterator[None]:
         self._open.add(entry)
+        try:
+            yield
+        finally:
+            self._open.remove(entry)
 
     def abortable(self, caller: Caller, name: str) -> list[str]:
         """What `caller` may abort by this id or name. An inference key reaches only its own."""
@@ -48,8 +53,8 @@ class Ledger:
             return [name]
         return [e.id for e in self._open if e.caller == caller and name in (e.id, e.name)]
 
-    def close(self, entry: Entry, ending: Ending) -> None:
-        self._open.remove(entry)
+    def count(self, entry: Entry, ending: Ending, admission_seconds: float) -> None:
+        """For a request that was not refused. Admission includes waking and tokenizing."""
         self._keyring.charge(entry.caller, ending.prompt_tokens, ending.completion_tokens)
         totals = self.totals[entry.uid]
         totals.requests[ending.reason] += 1
@@ -57,7 +62,7 @@ class Ledger:
         totals.cached_tokens += ending.cached_tokens
         totals.completion_tokens += ending.completion_tokens
         if latency := ending.latency:
-            totals.first_token.observe(entry.admission_seconds + latency.first_token_seconds)
+            totals.first_token.observe(admission_seconds + latency.first_token_seconds)
             totals.between_tokens.add(latency.between_tokens)
 
     def keep_only(self, uids: Collection[str]) -> None:

@@ -5,7 +5,8 @@ A uid may hold slashes, so the routes with a suffix come before the bare ones.
 
 from fastapi import APIRouter
 
-from xinf.api.access import Access, allow
+from xinf.api.access import Access, allow, readable_by
+from xinf.api.keyring import Caller
 from xinf.api.routing import Calling, Cluster, GuardedRoute, Server
 from xinf.engine.engine import EngineStats
 from xinf.protocol.management import (
@@ -24,8 +25,9 @@ router = APIRouter(prefix="/v1/models", route_class=GuardedRoute)
 
 @router.get("")
 @allow(Access.INFERENCE)
-async def list_models(cluster: Cluster) -> ModelList:
-    return ModelList(data=await cluster.supervisor.list_models())
+async def list_models(cluster: Cluster, caller: Calling) -> ModelList:
+    models = await cluster.supervisor.list_models()
+    return ModelList(data=[_shown_to(caller, model) for model in models])
 
 
 @router.post("")
@@ -69,10 +71,14 @@ async def abort_request(uid: str, request_id: str, server: Server, caller: Calli
 
 @router.get("/{uid:path}")
 @allow(Access.INFERENCE)
-async def describe_model(uid: str, cluster: Cluster) -> ModelDescription:
-    return await cluster.supervisor.describe(uid)
+async def describe_model(uid: str, cluster: Cluster, caller: Calling) -> ModelDescription:
+    return _shown_to(caller, await cluster.supervisor.describe(uid))
 
 
 @router.delete("/{uid:path}")
 async def terminate_model(uid: str, cluster: Cluster) -> None:
     await cluster.supervisor.terminate(uid)
+
+
+def _shown_to(caller: Caller, model: ModelDescription) -> ModelDescription:
+    return model.model_copy(update={"error": model.error and readable_by(caller, model.error)})

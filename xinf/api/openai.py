@@ -12,8 +12,7 @@ from xinf.api.access import Access, allow
 from xinf.api.keyring import Caller
 from xinf.api.ledger import Entry
 from xinf.api.replies import GenerationResponse, event
-from xinf.api.routing import Calling, Cluster, GuardedRoute
-from xinf.cluster.gateway import Gateway
+from xinf.api.routing import Calling, GuardedRoute
 from xinf.engine.request import SamplingParams
 from xinf.errors import XinfError
 from xinf.model.llm.generation import Ending, GenerationRequest, Message
@@ -26,7 +25,7 @@ _HOLE = "\0"  # stands for the text in a chunk that is rendered ahead of time
 
 @router.post("/chat/completions")
 @allow(Access.INFERENCE)
-async def create_chat_completion(body: ChatRequest, cluster: Cluster, caller: Calling) -> Response:
+async def create_chat_completion(body: ChatRequest, caller: Calling) -> Response:
     messages = tuple(
         Message(
             role="system" if message.role == "developer" else message.role,
@@ -35,17 +34,16 @@ async def create_chat_completion(body: ChatRequest, cluster: Cluster, caller: Ca
         )
         for message in body.messages
     )
-    return await _generate(cluster, caller, body, messages, _Chat(body))
+    return _generate(caller, body, messages, _Chat(body))
 
 
 @router.post("/completions")
 @allow(Access.INFERENCE)
-async def create_completion(body: CompletionRequest, cluster: Cluster, caller: Calling) -> Response:
-    return await _generate(cluster, caller, body, body.prompt, _Completion(body))
+async def create_completion(body: CompletionRequest, caller: Calling) -> Response:
+    return _generate(caller, body, body.prompt, _Completion(body))
 
 
-async def _generate(
-    cluster: Gateway,
+def _generate(
     caller: Caller,
     body: GenerationBody,
     prompt: str | tuple[Message, ...],
@@ -72,11 +70,8 @@ async def _generate(
         ignore_eos=body.ignore_eos,
         stream=body.stream,
     )
-    arrived = time.monotonic()
-    # Admission comes before any header, so a refusal has its own status even for a stream.
-    generation = await cluster.generate(body.model, request, body.request_id)
-    entry = Entry(request.id, body.request_id, body.model, caller, time.monotonic() - arrived)
-    return GenerationResponse(generation, entry, dialect, body.stream)
+    entry = Entry(request.id, body.request_id, body.model, caller)
+    return GenerationResponse(request, entry, dialect)
 
 
 class _OpenAI(ABC):

@@ -2,18 +2,20 @@
 
 import asyncio
 import json
+import time
 from contextlib import suppress
 from typing import Any, Protocol
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from xinf.api.access import error_for
 from xinf.api.ledger import Entry
 from xinf.api.routing import state_of
 from xinf.cluster.gateway import Gateway
 from xinf.cluster.link import Generation
 from xinf.errors import XinfError
-from xinf.model.llm.generation import Ending
+from xinf.model.llm.generation import Ending, GenerationRequest
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -42,33 +44,40 @@ def event(data: object) -> str:
 
 
 class GenerationResponse(Response):
-    """Starlette notices a disconnect only while streaming; a queued request must notice too."""
+    """Starlette notices a disconnect only while streaming; a waiting request must notice too."""
 
-    def __init__(
-        self, generation: Generation, entry: Entry, dialect: Dialect, stream: bool
-    ) -> None:
+    def __init__(self, request: GenerationRequest, entry: Entry, dialect: Dialect) -> None:
         super().__init__()
-        self._generation = generation
+        self._request = request
         self._entry = entry
         self._dialect = dialect
-        self._stream = stream
+        self._generation: Generation | None = None  # once it is admitted
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         server = state_of(scope)
         watching = asyncio.create_task(self._abort_on_disconnect(receive, server.gateway))
-        ending = Ending("error")
-        server.ledger.open(self._entry)
         try:
-            if self._stream:
-                ending = await self._send_events(send)
-            else:
-                text = "".join([piece async for piece in self._generation])
-                ending = self._generation.ending
-                await JSONResponse(self._dialect.whole(text, ending))(scope, receive, send)
+            with server.ledger.open(self._entry):
+                await self._generate(scope, receive, send)
         finally:
             watching.cancel()
-            self._generation.close()
-            server.ledger.close(self._entry, ending)
+
+    async def _generate(self, scope: Scope, receive: Receive, send: Send) -> None:
+        server, entry, arrived = state_of(scope), self._entry, time.monotonic()
+        # Admission comes before any header, so a refusal has its own status even for a stream.
+        generation = await server.gateway.generate(entry.uid, self._request, entry.name)
+        admission_seconds = time.monotonic() - arrived
+        self._generation, ending = generation, Ending("error")
+        try:
+            if self._request.stream:
+                ending = await self._send_events(generation, send)
+            else:
+                text = "".join([piece async for piece in generation])
+                ending = generation.ending
+                await JSONResponse(self._dialect.whole(text, ending))(scope, receive, send)
+        finally:
+            generation.close()
+            server.ledger.count(entry, ending, admission_seconds)
 
     async def _abort_on_disconnect(self, receive: Receive, gateway: Gateway) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -77,9 +86,10 @@ class GenerationResponse(Response):
         with suppress(XinfError):
             if await gateway.abort(self._entry.uid, self._entry.id):
                 return
-        self._generation.close()
+        if self._generation is not None:
+            self._generation.close()
 
-    async def _send_events(self, send: Send) -> Ending:
+    async def _send_events(self, generation: Generation, send: Send) -> Ending:
         async def write(events: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": events.encode(), "more_body": more})
 
@@ -87,11 +97,11 @@ class GenerationResponse(Response):
         # The opening waits for the first text, so that a client's first event is its first token.
         opening = self._dialect.opening()
         try:
-            async for text in self._generation:
+            async for text in generation:
                 await write(opening + self._dialect.piece(text))
                 opening = ""
         except XinfError as error:
-            await write(self._dialect.failure(error), more=False)
+            await write(self._dialect.failure(error_for(self._entry.caller, error)), more=False)
             return Ending("error")
-        await write(opening + self._dialect.closing(self._generation.ending), more=False)
-        return self._generation.ending
+        await write(opening + self._dialect.closing(generation.ending), more=False)
+        return generation.ending

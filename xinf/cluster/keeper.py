@@ -8,13 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from xinf import settings
+from xinf.cluster.effort import Effort
 from xinf.cluster.hardware import Hardware
 from xinf.cluster.logs import LaunchLog
-from xinf.cluster.processes import ModelProcesses
+from xinf.cluster.processes import ModelProcess, ModelProcesses
 from xinf.cluster.replica import LoadOrder, Replica
 from xinf.cluster.state import Assignment, ReplicaStatus
 from xinf.errors import LaunchError, XinfError
 from xinf.model.download import fetch
+from xinf.model.llm.model import ModelInfo
 from xinf.model.memory import Grant
 
 logger = logging.getLogger(__name__)
@@ -81,8 +83,7 @@ class Keeper:
         async with self._processes.spawn(self._log) as process:
             self._update(pid=process.pid)
             address, replica = await self._processes.connect(process, assignment.replica_id)
-            while (info := await process.while_at_work(lambda: replica.load(order, wait))) is None:
-                pass
+            info = await _load(process, replica, order, wait)
             self._replica = replica
             self._update(stage="ready", address=address, info=info)
             logger.info("%s is ready on %s: %s", launch.uid, info.device, info.summary)
@@ -106,3 +107,18 @@ class Keeper:
     def _update(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)
         self._on_change()
+
+
+async def _load(
+    process: ModelProcess, replica: Replica, order: LoadOrder, wait_seconds: float
+) -> ModelInfo:
+    patience = settings.stuck_seconds()
+    effort = Effort(process.pid, patience)
+    while (info := await process.while_at_work(lambda: replica.load(order, wait_seconds))) is None:
+        if effort.has_stalled():
+            cause = (
+                f"The model's load was stuck: it used no CPU and no disk for {patience:g} seconds. "
+                "If it has to wait that long, raise XINF_STUCK_SECONDS."
+            )
+            raise LaunchError(process.explain(cause))
+    return info

@@ -19,7 +19,7 @@ from xinf.cluster.logs import LaunchLog, last_lines
 from xinf.cluster.model_process import ProcessActor
 from xinf.cluster.replica import Replica
 from xinf.cluster.transport import NO_ANSWER, connect
-from xinf.errors import LaunchError, UnavailableError
+from xinf.errors import LOG_TAIL, LaunchError, UnavailableError
 
 T = TypeVar("T")
 
@@ -110,8 +110,12 @@ class ModelProcess:
                 cause = f"crashed with signal {-code} ({signal.strsignal(-code)})"
             case code:
                 cause = f"died with exit code {code}"
+        return self.explain(f"The model's process {cause}.")
+
+    def explain(self, cause: str) -> str:
+        """`cause`, and then the end of its log."""
         ending = last_lines(self._recent, _LINES_IN_AN_ERROR).strip()[-2000:]
-        return f"The model's process {cause}." + (f"\nIts log ends:\n{ending}" if ending else "")
+        return cause + LOG_TAIL + ending if ending else cause
 
     async def kill(self) -> None:
         """Returns when it is gone. A cancellation takes effect only then."""

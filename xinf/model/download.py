@@ -8,14 +8,19 @@ import asyncio
 import json
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from xinf import settings
 from xinf.errors import LaunchError, error_from_response
 from xinf.model.spec import HubRepo
+
+T = TypeVar("T")
 
 _GRACE_SECONDS = 3  # for the child to delete its partial file
 _SURVEY_SECONDS = 25
@@ -34,8 +39,10 @@ class Survey:
 async def fetch(source: HubRepo | Path, on_progress: Callable[[int, int], None]) -> Path:
     """Return the model's folder. `on_progress` gets the bytes done and the bytes in all."""
     if isinstance(source, Path):
+        if not await _ask_disk(source, source.is_dir):
+            raise LaunchError(f"The folder {source} is missing on this worker.")
         return source
-    if folder := await asyncio.to_thread(find_cached, source):
+    if folder := await _ask_disk(source.id, lambda: find_cached(source)):
         return folder
     return Path((await _ask_hub("download", source, on_progress))["folder"])
 
@@ -111,6 +118,38 @@ def _read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+async def _ask_disk(model: Path | str, look: Callable[[], T]) -> T:
+    """A dead mount never answers."""
+    patience = settings.stuck_seconds()
+    try:
+        return await asyncio.wait_for(asyncio.to_thread(look), patience)
+    except TimeoutError:
+        raise LaunchError(f"The disk with {model} was silent for {patience:g} seconds.") from None
+
+
+async def _next_report(reports: asyncio.StreamReader, repo: HubRepo) -> bytes:
+    """A downloader is also silent while it waits for another that is fetching the same file."""
+    patience = settings.stuck_seconds()
+    while True:
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(reports.readline(), patience)
+        if time.time() - await _ask_disk(repo.id, lambda: _last_written(repo)) >= patience:
+            raise LaunchError(
+                f"The download of {repo.id} was stuck: no bytes came for {patience:g} seconds. "
+                "If the network is that slow, raise XINF_STUCK_SECONDS."
+            )
+
+
+def _last_written(repo: HubRepo) -> float:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    latest = 0.0
+    for blob in Path(HF_HUB_CACHE, f"models--{repo.id.replace('/', '--')}").glob("blobs/*"):
+        with suppress(OSError):  # a finished one is renamed
+            latest = max(latest, blob.stat().st_mtime)
+    return latest
+
+
 async def _ask_hub(job: str, repo: HubRepo, on_progress: Callable[[int, int], None]) -> Any:
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "xinf.model.downloader"),
@@ -123,7 +162,7 @@ async def _ask_hub(job: str, repo: HubRepo, on_progress: Callable[[int, int], No
     assert child.stdin is not None
     assert child.stdout is not None
     try:
-        async for line in child.stdout:
+        while line := await _next_report(child.stdout, repo):
             match json.loads(line):
                 case {"done": done, "total": total}:
                     on_progress(done, total)

@@ -75,11 +75,15 @@ class _Meter(AbstractContextManager["_Meter"]):
         _Meter.done += int(count)
         _say(done=min(_Meter.done, _Meter.of), total=_Meter.of)
 
+    def update_transfer(self, count: float) -> None:
+        """The Xet client's bytes from the network. `update` counts them once they are written."""
+        if count:
+            self.update(0)  # a sign of life
+
     def _ignore(self, *_: object, **__: object) -> None:
         pass
 
-    # Having `update_transfer` tells the Xet client not to count the same bytes on a second bar.
-    __exit__ = close = update_transfer = set_postfix_str = set_transfer_postfix_str = _ignore
+    __exit__ = close = set_postfix_str = set_transfer_postfix_str = _ignore
 
 
 def _explain(error: Exception, repo_id: str) -> XinfError:
