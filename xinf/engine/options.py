@@ -4,6 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 PAGE_SIZE = 32  # tokens
+UNSTATED_CONTEXT_LENGTH = 2048  # for a model whose config names none
+
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_SIZE)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from xinf.engine.options import PAGE_SIZE, EngineOptions
+from xinf.engine.options import PAGE_SIZE, UNSTATED_CONTEXT_LENGTH, EngineOptions, pages_for
 from xinf.model.memory import Architecture, Demand, Footprint
 
 _PROCESS_BYTES = 600 * 2**20  # Python, torch and transformers
@@ -13,7 +13,7 @@ _USEFUL_CONTEXT = 2048  # a context that nobody asked for may shrink to this
 
 def footprint(options: EngineOptions, config: Mapping[str, Any], weight_bytes: int) -> Footprint:
     model = Architecture.from_config(config)
-    context = options.context_length or model.context_length or _USEFUL_CONTEXT
+    context = options.context_length or model.context_length or UNSTATED_CONTEXT_LENGTH
     least = options.kv_cache_tokens or options.context_length or min(context, _USEFUL_CONTEXT)
     most = options.kv_cache_tokens or options.max_num_seqs * _whole_pages(context)
     asked = {"auto": model.bytes_per_value, "float32": 4}.get(options.torch_dtype, 2)
@@ -36,4 +36,4 @@ def footprint(options: EngineOptions, config: Mapping[str, Any], weight_bytes: i
 
 
 def _whole_pages(tokens: int) -> int:
-    return tokens + -tokens % PAGE_SIZE
+    return pages_for(tokens) * PAGE_SIZE

@@ -10,7 +10,7 @@ import transformers
 
 from xinf.engine.cores import sharing_cores
 from xinf.engine.engine import Engine, EngineInfo
-from xinf.engine.options import PAGE_SIZE, EngineOptions
+from xinf.engine.options import PAGE_SIZE, UNSTATED_CONTEXT_LENGTH, EngineOptions, pages_for
 from xinf.engine.page_pool import PagePool
 from xinf.engine.request import Request, SamplingParams
 from xinf.engine.scheduler import Limits, Scheduler
@@ -26,7 +26,6 @@ from xinf.model.memory import Architecture
 logger = logging.getLogger(__name__)
 
 _MIN_CONTEXT_LENGTH = 8
-_UNSTATED_CONTEXT_LENGTH = 2048
 
 
 def load_engine(
@@ -91,7 +90,7 @@ def _load(folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int |
 
 def _context_length(config: Any, options: EngineOptions) -> int:
     limit = Architecture.from_config(config.to_dict()).context_length
-    length: int = options.context_length or limit or _UNSTATED_CONTEXT_LENGTH
+    length: int = options.context_length or limit or UNSTATED_CONTEXT_LENGTH
     if length < _MIN_CONTEXT_LENGTH:
         raise LaunchError(f"The context length must be at least {_MIN_CONTEXT_LENGTH}.")
     if limit and length > limit:
@@ -104,9 +103,9 @@ def _context_length(config: Any, options: EngineOptions) -> int:
 def _count_pages(
     options: EngineOptions, context_length: int, kv_bytes: int, bytes_per_token: int
 ) -> int:
-    context_pages = -(-context_length // PAGE_SIZE)
+    context_pages = pages_for(context_length)
     if options.kv_cache_tokens:
-        num_pages = -(-options.kv_cache_tokens // PAGE_SIZE)
+        num_pages = pages_for(options.kv_cache_tokens)
     else:
         num_pages = options.max_num_seqs * context_pages
         if bytes_per_token:  # a purely recurrent model has no KV

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from xinf.engine.options import PAGE_SIZE
+from xinf.engine.options import PAGE_SIZE, pages_for
 from xinf.engine.step import Chunk, Step
 from xinf.model.llm.transformers.executor import Runner
 from xinf.model.llm.transformers.kernels.paging import PackedBatch, Scoring
@@ -74,7 +74,7 @@ def check_runner(runner: Runner, model: Any, context_length: int) -> None:
 
     def chunk(sequence: int, start: int, stop: int | None, *, needs_logits: bool = True) -> Chunk:
         start, stop, _ = slice(start, stop).indices(lengths[sequence])
-        table = pages[sequence][: -(-stop // PAGE_SIZE)]
+        table = pages[sequence][: pages_for(stop)]
         return Chunk(sequence, tokens[sequence][start:stop], start, table, needs_logits)
 
     steps = [

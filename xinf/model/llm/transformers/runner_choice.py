@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from xinf.engine.options import PAGE_SIZE, EngineOptions
+from xinf.engine.options import PAGE_SIZE, EngineOptions, pages_for
 from xinf.errors import LaunchError
 from xinf.model.llm.transformers import parity
 from xinf.model.llm.transformers.executor import Runner
@@ -118,7 +118,7 @@ class RunnerChooser:
         layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
         num_pages = self.count_pages(sum(x.keys.nbytes + x.values.nbytes for x in layers))
         # Leave room for padding, and for the old cache beside the new one during a merge.
-        one_context = -(-self.family.context_length // PAGE_SIZE)
+        one_context = pages_for(self.family.context_length)
         return max(num_pages // (2 * MAX_PADDING_FACTOR), min(num_pages, one_context))
 
     def _check(self, name: str, make_runner: Callable[[], Runner]) -> None:
