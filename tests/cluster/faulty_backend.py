@@ -12,14 +12,14 @@ from xinf.model.llm.transformers.backend import TransformersBackend
 @register_backend
 class FaultyBackend(TransformersBackend):
     name = "Faulty"
-    priority = -1
+    priority = cpu_priority = -100
 
-    def load(self, folder, cache_dir, grant):
+    def load(self, spec, path, cache_dir, grant):
         self.child_server = subprocess.Popen(["sleep", "3600"])
         print(f"Process {os.getpid()} has started its child server.")
         if (Path(os.environ["XINF_HOME"]) / "hang-loads").exists():
             threading.Event().wait()
-        engine = super().load(folder, cache_dir, grant)
+        engine = super().load(spec, path, cache_dir, grant)
         execute = engine._execute
 
         def execute_or_hang(step):

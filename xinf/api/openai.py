@@ -15,7 +15,8 @@ from xinf.api.replies import GenerationResponse, event
 from xinf.api.routing import Calling, GuardedRoute
 from xinf.engine.request import SamplingParams
 from xinf.errors import XinfError
-from xinf.model.llm.generation import Ending, GenerationRequest, Message
+from xinf.model.llm.chat import Chat, Message
+from xinf.model.llm.generation import Ending, GenerationRequest, Prompt
 from xinf.protocol.openai import ChatRequest, CompletionRequest, GenerationBody
 
 router = APIRouter(prefix="/v1", route_class=GuardedRoute)
@@ -34,7 +35,7 @@ async def create_chat_completion(body: ChatRequest, caller: Calling) -> Response
         )
         for message in body.messages
     )
-    return _generate(caller, body, messages, _Chat(body))
+    return _generate(caller, body, Chat(messages), _Chat(body))
 
 
 @router.post("/completions")
@@ -46,7 +47,7 @@ async def create_completion(body: CompletionRequest, caller: Calling) -> Respons
 def _generate(
     caller: Caller,
     body: GenerationBody,
-    prompt: str | tuple[Message, ...],
+    prompt: Prompt,
     dialect: "_OpenAI",
 ) -> Response:
     sampling = SamplingParams(
@@ -62,7 +63,7 @@ def _generate(
     )
     request = GenerationRequest(
         dialect.id,
-        prompt,
+        (prompt,),
         sampling,
         max_tokens=body.max_completion_tokens or body.max_tokens,
         stop=tuple(body.stop),

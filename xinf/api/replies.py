@@ -15,6 +15,7 @@ from xinf.api.routing import state_of
 from xinf.cluster.gateway import Gateway
 from xinf.cluster.link import Generation
 from xinf.errors import XinfError
+from xinf.model.llm.deltas import text_of
 from xinf.model.llm.generation import Ending, GenerationRequest
 
 _STREAM_HEADERS = [
@@ -72,7 +73,7 @@ class GenerationResponse(Response):
             if self._request.stream:
                 ending = await self._send_events(generation, send)
             else:
-                text = "".join([piece async for piece in generation])
+                text = "".join([text_of(deltas) async for deltas in generation])
                 ending = generation.ending
                 await JSONResponse(self._dialect.whole(text, ending))(scope, receive, send)
         finally:
@@ -97,9 +98,10 @@ class GenerationResponse(Response):
         # The opening waits for the first text, so that a client's first event is its first token.
         opening = self._dialect.opening()
         try:
-            async for text in generation:
-                await write(opening + self._dialect.piece(text))
-                opening = ""
+            async for deltas in generation:
+                if text := text_of(deltas):
+                    await write(opening + self._dialect.piece(text))
+                    opening = ""
         except XinfError as error:
             await write(self._dialect.failure(error_for(self._entry.caller, error)), more=False)
             return Ending("error")

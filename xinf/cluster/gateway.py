@@ -112,7 +112,9 @@ class Gateway:
         links = self._trusted_links(deployment)
         while links:
             loads = {replica_id: link.load for replica_id, link in links.items()}
-            link = links.pop(self._router.choose(deployment.uid, generation.request.prompt, loads))
+            link = links.pop(
+                self._router.choose(deployment.uid, generation.request.prompts[0], loads)
+            )
             try:
                 await link.admit(generation)
             except OverloadedError:

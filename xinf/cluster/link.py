@@ -10,6 +10,7 @@ from uuid import uuid4
 from xinf.cluster.outbox import Batch
 from xinf.cluster.replica import Replica
 from xinf.errors import UnavailableError, XinfError
+from xinf.model.llm.deltas import Delta, coalesce, text_of
 from xinf.model.llm.generation import Ending, GenerationRequest
 
 MAX_UNREAD_CHARS = 2**20
@@ -41,14 +42,14 @@ class Generation:
         self._attempts = 0
         self._moves_left = MAX_MOVES
         self._moving: asyncio.Task[None] | None = None
-        self._unread = ""
+        self._unread: list[Delta] = []
         self._outcome: Ending | XinfError | None = None
         self._has_news = asyncio.Event()
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> str:
+    async def __anext__(self) -> list[Delta]:
         while not self._unread:
             if isinstance(self._outcome, XinfError):
                 raise self._outcome
@@ -57,8 +58,8 @@ class Generation:
                 raise StopAsyncIteration
             self._has_news.clear()
             await self._has_news.wait()
-        text, self._unread = self._unread, ""
-        return text
+        deltas, self._unread = self._unread, []
+        return deltas
 
     @property
     def has_ended(self) -> bool:
@@ -83,14 +84,14 @@ class Generation:
         self._attempts += 1
         return self.request
 
-    def receive(self, text: str) -> None:
+    def receive(self, deltas: list[Delta]) -> None:
         self._moves_left = 0
-        if len(self._unread) > MAX_UNREAD_CHARS:
+        if len(text_of(self._unread)) > MAX_UNREAD_CHARS:
             self.finish(
                 XinfError(f"The client fell more than {MAX_UNREAD_CHARS} characters behind.")
             )
         else:
-            self._unread += text
+            coalesce(self._unread, deltas)
             self._has_news.set()
 
     def lose_replica(self, error: XinfError) -> None:
@@ -204,11 +205,11 @@ class ReplicaLink:
 
     def _deliver(self, batch: Batch) -> None:
         self._cursor = batch.cursor
-        for request_id in (*batch.texts, *batch.endings) if self._admissions else ():
+        for request_id in (*batch.deltas, *batch.endings) if self._admissions else ():
             self._answer(request_id, None)  # the news has overtaken the admission
-        for request_id, text in batch.texts.items():
+        for request_id, deltas in batch.deltas.items():
             if generation := self._generations.get(request_id):
-                generation.receive(text)
+                generation.receive(deltas)
         for request_id, ending in batch.endings.items():
             if generation := self._generations.pop(request_id, None):
                 generation.link = None

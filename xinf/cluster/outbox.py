@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from xinf.model.llm.deltas import Delta, coalesce
 from xinf.model.llm.generation import Ending
 
 POLL_SECONDS = 5.0
@@ -18,7 +19,7 @@ class Batch:
     """News of many requests, by id. A request's text comes before its ending."""
 
     cursor: int
-    texts: dict[str, str]
+    deltas: dict[str, list[Delta]]
     endings: dict[str, Ending]
 
 
@@ -34,7 +35,7 @@ class Outbox:
         self._loop = asyncio.get_running_loop()
         self._live: set[str] = set()
         self._unstarted: set[str] = set()  # those of the live that have had no text
-        self._texts: dict[str, str] = {}
+        self._deltas: dict[str, list[Delta]] = {}
         self._endings: dict[str, Ending] = {}
         self._has_news = asyncio.Event()
         self._last_batch: Batch | None = None
@@ -60,9 +61,9 @@ class Outbox:
         self._live.discard(request_id)
         self._unstarted.discard(request_id)
 
-    def write(self, request_id: str, text: str) -> None:
+    def write(self, request_id: str, deltas: list[Delta]) -> None:
         if request_id in self._live:
-            self._texts[request_id] = self._texts.get(request_id, "") + text
+            coalesce(self._deltas.setdefault(request_id, []), deltas)
             if self._pace_timer is None or request_id in self._unstarted:
                 self._unstarted.discard(request_id)
                 self._has_news.set()
@@ -83,8 +84,8 @@ class Outbox:
             finally:
                 timer.cancel()
         if self._last_batch is None or not self._was_missed(cursor):
-            self._last_batch = Batch(cursor + 1, self._texts, self._endings)
-            self._texts, self._endings = {}, {}
+            self._last_batch = Batch(cursor + 1, self._deltas, self._endings)
+            self._deltas, self._endings = {}, {}
             self._has_news.clear()
             if self._pace_timer is not None:
                 self._pace_timer.cancel()
@@ -93,7 +94,7 @@ class Outbox:
 
     def _end_pause(self) -> None:
         self._pace_timer = None
-        if self._texts:
+        if self._deltas:
             self._has_news.set()
 
     def _was_missed(self, cursor: int) -> bool:
@@ -107,6 +108,6 @@ class Outbox:
         self._lease_timer = None
         error = f"Nobody collected this request's output for {self._lease_seconds:g} seconds."
         for request_id in list(self._live):
-            self._texts.pop(request_id, None)
+            self._deltas.pop(request_id, None)
             self.end(request_id, Ending("error", error=error))
             self._abort(request_id)

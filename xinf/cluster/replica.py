@@ -108,8 +108,9 @@ def _import(modules: Sequence[str]) -> None:
 
 async def _load(order: LoadOrder, importing: asyncio.Task[None] | None) -> LanguageModel:
     launch, folder = order.launch, order.folder
-    assert isinstance(launch.backend, LLMBackend)
-    check_remote_code(launch.backend)
+    backend, spec = launch.backend, launch.spec
+    assert isinstance(backend, LLMBackend)
+    check_remote_code(backend)
     if importing is not None:
         await importing
     os.environ["CUDA_VISIBLE_DEVICES"] = order.visible_devices
@@ -118,9 +119,8 @@ async def _load(order: LoadOrder, importing: asyncio.Task[None] | None) -> Langu
     # would later pause every stream at each full collection.
     gc.disable()
     try:
-        engine = await asyncio.to_thread(launch.backend.load, folder, order.cache_dir, order.grant)
-        trusted = launch.backend.trust_remote_code
-        tokenizer = await asyncio.to_thread(Tokenizer, folder, launch.spec, trusted)
+        engine = await asyncio.to_thread(backend.load, spec, folder, order.cache_dir, order.grant)
+        vocabulary = await asyncio.to_thread(backend.read_vocabulary, folder, engine)
     except XinfError:
         raise
     except Exception as error:
@@ -130,4 +130,4 @@ async def _load(order: LoadOrder, importing: asyncio.Task[None] | None) -> Langu
         gc.enable()
     await asyncio.to_thread(gc.collect)
     gc.freeze()
-    return LanguageModel(launch.spec, tokenizer, engine)
+    return LanguageModel(spec, Tokenizer(vocabulary, spec), engine)

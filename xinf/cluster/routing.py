@@ -3,7 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 
-from xinf.model.llm.generation import Message
+from xinf.model.llm.chat import Chat
+from xinf.model.llm.generation import Prompt
 
 AFFINITY_SLACK = 2  # how many more open requests than the least loaded a cache hit is worth
 _PREFIX_CHARS = tuple(2**power for power in range(6, 18))
@@ -20,7 +21,7 @@ class Router:
         self._homes: OrderedDict[int, str] = OrderedDict()  # replica ids, by prefix
         self._turn = 0
 
-    def choose(self, uid: str, prompt: str | tuple[Message, ...], loads: Mapping[str, int]) -> str:
+    def choose(self, uid: str, prompt: Prompt, loads: Mapping[str, int]) -> str:
         """One of the replica ids in `loads`, which counts their open requests."""
         if len(loads) == 1:
             return next(iter(loads))
@@ -41,7 +42,8 @@ class Router:
         return chosen
 
 
-def _prefixes(uid: str, prompt: str | tuple[Message, ...]) -> list[int]:
+def _prefixes(uid: str, prompt: Prompt) -> list[int]:
     """Shortest first."""
-    text = prompt if isinstance(prompt, str) else "\n".join(each.content for each in prompt)
+    is_chat = isinstance(prompt, Chat)
+    text = "\n".join(each.content for each in prompt.messages) if is_chat else prompt
     return [hash((uid, text[:length])) for length in _PREFIX_CHARS if length <= len(text)]

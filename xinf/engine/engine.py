@@ -22,6 +22,7 @@ class EngineInfo:
     vocab_size: int
     device: str
     summary: str
+    adapters: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """What goes into the engine and what comes out."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 from xinf.errors import InvalidRequestError
 
@@ -23,6 +23,32 @@ class SamplingParams:
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, bias)
 
 
+class Constraint(Protocol):
+    """One request's place in a grammar. An outside engine reads `lark` and enforces it itself."""
+
+    @property
+    def lark(self) -> str:
+        """The whole grammar, in llguidance's dialect of Lark."""
+
+    @property
+    def param(self) -> str:
+        """The request's field that asked for it, for an engine that must refuse."""
+
+    def allowed(self) -> bytes:
+        """One bit for each token id, the lowest first: set if that token may come next."""
+
+    def accept(self, token_id: int) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class TokenScore:
+    """The model's own log probabilities, before temperature, penalties, bias and grammar."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()  # (token id, logprob), the likeliest first
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """One continuation of one prompt. It ends at `max_tokens` or when the context is full."""
@@ -32,6 +58,10 @@ class Request:
     sampling: SamplingParams = SamplingParams()
     max_tokens: int | None = None
     stop_token_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None  # score each new token, and this many of the likeliest
+    prompt_logprobs: int | None = None  # the same for the prompt
+    constraint: Constraint | None = None
+    adapter: str | None = None  # the name of a LoRA adapter
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +76,8 @@ class Output:
     finish_reason: FinishReason | None = None
     num_cached_tokens: int = 0  # of the prompt, found in the prefix cache
     error: str | None = None
+    scores: tuple[TokenScore, ...] = ()  # of `token_ids`, if asked for
+    prompt_scores: tuple[TokenScore, ...] = ()  # of all but its first token, in the first output
 
 
 def check_request(request: Request, context_length: int, vocab_size: int) -> None:

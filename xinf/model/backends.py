@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, TypeVar
 
@@ -9,6 +10,16 @@ from xinf.errors import InvalidRequestError
 from xinf.model.discovery import discover
 from xinf.model.memory import Footprint
 from xinf.model.spec import ModelSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Installation:
+    """An engine as one host has it."""
+
+    version: str | None = None
+    problem: str | None = None  # why it cannot be used, and what to do: "it is not installed: ..."
+    device_kinds: tuple[str, ...] = ("cpu", "cuda", "mps")  # that this build can use
+    formats: tuple[str, ...] = ("pytorch",)  # that it can read with the packages it has
 
 
 class Backend(ABC):
@@ -19,7 +30,9 @@ class Backend(ABC):
 
     name: ClassVar[str]  # as `model_engine` spells it
     priority: ClassVar[int] = 0  # the highest that matches runs a launch that names none
-    max_gpus: ClassVar[int] = 1  # that one replica can use
+    cpu_priority: ClassVar[int] = 0  # the same for a launch that will run on the CPU
+    max_gpus: ClassVar[int] = 1  # that one replica can use on one worker
+    max_workers: ClassVar[int] = 1  # that one replica can span
     preload: ClassVar[tuple[str, ...]] = ()  # slow modules, which must not touch a device
 
     # What the launch's options say, for those who place and admit it.
@@ -31,9 +44,14 @@ class Backend(ABC):
         """Keep the launch's engine options, or raise an `InvalidRequestError` that names one."""
 
     @classmethod
+    def installation(cls) -> Installation:
+        """Asked on each worker, and often: it may read a few files, but imports no engine."""
+        return Installation()
+
+    @classmethod
     @abstractmethod
-    def why_not(cls, spec: ModelSpec) -> str | None:
-        """Why this backend cannot run the model here, or `None` if it can."""
+    def why_not(cls, spec: ModelSpec, device_kind: str, here: Installation) -> str | None:
+        """Why this usable installation cannot run the model on such a device, or `None`."""
 
     @abstractmethod
     def footprint(self, config: Mapping[str, Any], weight_bytes: int) -> Footprint:
@@ -54,7 +72,7 @@ def register_backend(backend: _BackendType) -> _BackendType:
 def all_backends() -> tuple[type[Backend], ...]:
     """Best first."""
     discover("register_backend", entry_point_group="xinf.backends")
-    return tuple(sorted(_registered.values(), key=lambda backend: -backend.priority))
+    return tuple(sorted(_registered.values(), key=lambda backend: -backend.cpu_priority))
 
 
 def choose_backend(spec: ModelSpec, name: str | None) -> type[Backend]:
@@ -66,7 +84,7 @@ def choose_backend(spec: ModelSpec, name: str | None) -> type[Backend]:
         )
     refusals = []
     for backend in candidates:
-        if (reason := backend.why_not(spec)) is None:
+        if (reason := backend.why_not(spec, "cpu", Installation())) is None:
             return backend
         refusals.append(f"{backend.name}: {reason}.")
     raise InvalidRequestError(

@@ -40,11 +40,25 @@ class Footprint:
 
 
 @dataclass(frozen=True, slots=True)
+class Node:
+    """One worker's part in a replica that spans several. Only rank 0 serves requests."""
+
+    rank: int
+    count: int
+    host: str  # this worker's, as the others reach it
+    head_host: str
+    head_port: int  # where the engine's own processes meet
+
+
+@dataclass(frozen=True, slots=True)
 class Grant:
     """What placement gave a replica."""
 
     device_kind: str
     kv_bytes: int
+    gpu_count: int = 0  # on this worker
+    memory_share: float = 1.0  # of each of its devices, the weights and the KV cache together
+    node: Node | None = None
 
 
 @dataclass(frozen=True, slots=True)

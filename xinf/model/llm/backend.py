@@ -8,7 +8,10 @@ from typing import Protocol
 from xinf.engine.engine import EngineInfo, EngineStats
 from xinf.engine.request import Output, Request
 from xinf.model.backends import Backend
+from xinf.model.llm.stock_vocabulary import StockVocabulary
+from xinf.model.llm.vocabulary import Vocabulary
 from xinf.model.memory import Grant
+from xinf.model.spec import ModelSpec
 
 
 class TokenEngine(Protocol):
@@ -31,5 +34,12 @@ class TokenEngine(Protocol):
 
 class LLMBackend(Backend):
     @abstractmethod
-    def load(self, folder: Path, cache_dir: Path, grant: Grant) -> TokenEngine:
-        """Load and warm up, in the model's process and off its event loop."""
+    def load(self, spec: ModelSpec, path: Path, cache_dir: Path, grant: Grant) -> TokenEngine:
+        """Load and warm up, in the model's process and off its event loop.
+
+        `path` is the model's folder, or its first GGUF file.
+        """
+
+    def read_vocabulary(self, path: Path, engine: TokenEngine) -> Vocabulary:
+        """Called after `load`, and in the same way."""
+        return StockVocabulary(path, self.trust_remote_code)

@@ -10,6 +10,8 @@ from xinf.engine.engine import EngineStats
 from xinf.engine.request import FinishReason, Output, Request
 from xinf.errors import InvalidRequestError
 from xinf.model.llm.backend import TokenEngine
+from xinf.model.llm.chat import Chat
+from xinf.model.llm.deltas import Delta, Finish, Text
 from xinf.model.llm.detokenizer import Detokenizer
 from xinf.model.llm.generation import Ending, GenerationRequest
 from xinf.model.llm.latency import TokenClock
@@ -33,7 +35,7 @@ class ModelInfo:
 class Sink(Protocol):
     """Where a request's results go: any number of texts, then one ending."""
 
-    def write(self, request_id: str, text: str) -> None: ...
+    def write(self, request_id: str, deltas: list[Delta]) -> None: ...
 
     def end(self, request_id: str, ending: Ending) -> None: ...
 
@@ -70,11 +72,13 @@ class _Answer:
 
     def send(self) -> None:
         if text := "".join(self.unsent):
-            self.sink.write(self.request.id, text)
+            self.sink.write(self.request.id, [Delta(0, Text(text))])
         self.unsent.clear()
 
     def finish(self, reason: FinishReason, error: str | None) -> None:
         self.send()
+        if reason != "error":
+            self.sink.write(self.request.id, [Delta(0, Finish(reason))])
         counts = self.prompt_tokens, self.cached_tokens, self.completion_tokens
         self.sink.end(self.request.id, Ending(reason, *counts, error, self.clock.latency))
 
@@ -107,7 +111,7 @@ class LanguageModel:
         self._tokenizing.add(request.id)
         try:
             prompt = await asyncio.to_thread(
-                self._tokenizer.encode, request.prompt, self.info.context_length
+                self._tokenizer.encode, request.prompts[0], self.info.context_length
             )
             if request.id not in self._tokenizing:
                 sink.end(request.id, Ending("abort", len(prompt)))
@@ -115,7 +119,7 @@ class LanguageModel:
         finally:
             self._tokenizing.discard(request.id)
 
-        is_chat = not isinstance(request.prompt, str)
+        is_chat = isinstance(request.prompts[0], Chat)
         stop_ids = request.stop_token_ids
         if not request.ignore_eos:
             stop_ids |= self._tokenizer.stop_token_ids
@@ -131,7 +135,7 @@ class LanguageModel:
         self._answers[request.id] = _Answer(
             request,
             sink,
-            Detokenizer(self._tokenizer.decode, continuing=() if is_chat else prompt),
+            Detokenizer(self._tokenizer.vocabulary.decode, continuing=() if is_chat else prompt),
             StopMatcher(request.stop + self._spec.stop if is_chat else request.stop),
             clock,
             prompt_tokens=len(prompt),

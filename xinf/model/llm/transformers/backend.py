@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from xinf.engine.options import EngineOptions
 from xinf.errors import InvalidRequestError
-from xinf.model.backends import register_backend
+from xinf.model.backends import Installation, register_backend
 from xinf.model.llm.backend import LLMBackend, TokenEngine
 from xinf.model.llm.transformers.footprint import footprint
 from xinf.model.memory import Footprint, Grant
@@ -37,7 +37,7 @@ class TransformersBackend(LLMBackend):
         self.trust_remote_code = self.options.trust_remote_code
 
     @classmethod
-    def why_not(cls, spec: ModelSpec) -> str | None:
+    def why_not(cls, spec: ModelSpec, device_kind: str, here: Installation) -> str | None:
         if spec.format != "pytorch":
             return f"it reads the pytorch format, not {spec.format}"
         if spec.quantization != "none":
@@ -47,12 +47,12 @@ class TransformersBackend(LLMBackend):
     def footprint(self, config: Mapping[str, Any], weight_bytes: int) -> Footprint:
         return footprint(self.options, config, weight_bytes)
 
-    def load(self, folder: Path, cache_dir: Path, grant: Grant) -> TokenEngine:
+    def load(self, spec: ModelSpec, path: Path, cache_dir: Path, grant: Grant) -> TokenEngine:
         from xinf.model.llm.transformers.loader import load_engine
 
         # The process sees only the GPU that it was given, whatever index was asked for.
         options = replace(self.options, device=grant.device_kind)
-        return load_engine(folder, options, cache_dir, grant.kv_bytes)
+        return load_engine(path, options, cache_dir, grant.kv_bytes)
 
 
 def _parse_options(given: Mapping[str, Any]) -> EngineOptions:

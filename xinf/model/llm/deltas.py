@@ -1,0 +1,71 @@
+"""What a generation delivers, piece by piece, for a dialect to put in its own words."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    """A tool call begins. It ends at the next part that is not its arguments or scores."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallArguments:
+    text: str  # a call's pieces add up to a JSON object
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredToken:
+    piece: bytes  # not always whole characters
+    logprob: float | None  # nothing predicts a prompt's first token
+    top: tuple[tuple[bytes, float], ...] = ()  # the likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    tokens: tuple[ScoredToken, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """A choice's last part. A generation that is closed or fails may end without one."""
+
+    reason: Literal["stop", "length", "tool_calls", "abort"]
+    stop_string: str | None = None
+
+
+Part = Text | Reasoning | CallStart | CallArguments | Scores | Finish
+
+
+class Delta(NamedTuple):
+    choice: int
+    part: Part
+
+
+def coalesce(into: list[Delta], deltas: Iterable[Delta]) -> None:
+    """Append, joining text to its choice's latest part where that is of the same kind."""
+    for choice, part in deltas:
+        at = next((i for i in reversed(range(len(into))) if into[i].choice == choice), None)
+        if at is not None and isinstance(part, Text | Reasoning | CallArguments):
+            latest = into[at].part
+            if isinstance(latest, type(part)):
+                into[at] = Delta(choice, replace(part, text=latest.text + part.text))
+                continue
+        into.append(Delta(choice, part))
+
+
+def text_of(deltas: Iterable[Delta]) -> str:
+    return "".join(part.text for _, part in deltas if isinstance(part, Text))

@@ -1,0 +1,67 @@
+"""The vocabulary of a model in transformers' format."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from xinf.errors import LaunchError
+
+logger = logging.getLogger(__name__)
+
+
+class StockVocabulary:
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
+        from transformers import AutoTokenizer  # brings torch, so only in a model's process
+
+        unusable = LaunchError(f"{folder} has no usable tokenizer. Add its tokenizer.json.")
+        try:
+            stock: Any = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust_remote_code, local_files_only=True
+            )
+            self._fast: Any = stock.backend_tokenizer
+        except (ValueError, OSError, AttributeError) as error:
+            logger.warning("Could not load the tokenizer in %s: %s", folder, error)
+            raise unusable from error
+        # For some families, transformers makes up an empty tokenizer when the files are missing.
+        if not self._fast.encode("a", add_special_tokens=False).ids:
+            raise unusable
+        self._fast.no_truncation()
+        self._fast.no_padding()
+
+        templates = stock.chat_template or {}
+        added = self._fast.get_added_tokens_decoder()
+        self.chat_templates: Mapping[str, str] = (
+            {"default": templates} if isinstance(templates, str) else templates
+        )
+        self.template_tokens: Mapping[str, str] = stock.special_tokens_map
+        self.special_tokens: Mapping[str, int] = {
+            token.content: token_id for token_id, token in added.items() if token.special
+        }
+        self.stop_token_ids = frozenset(_configured_eos(folder) | {stock.eos_token_id} - {None})
+
+    def encode(self, text: str, add_special_tokens: bool) -> Sequence[int]:
+        # Unlike `encode`, this releases the GIL.
+        [encoded] = self._fast.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        token_ids: list[int] = encoded.ids
+        return token_ids
+
+    def decode(self, token_ids: list[int]) -> str:
+        text: str = self._fast.decode(token_ids, skip_special_tokens=True)
+        return text
+
+    def pieces(self) -> Sequence[bytes]:
+        from llguidance import LLTokenizer
+
+        tokenizer = LLTokenizer(self._fast.to_str(), eos_token=min(self.stop_token_ids, default=0))
+        return [tokenizer.decode_bytes([token_id]) for token_id in range(tokenizer.vocab_size)]
+
+
+def _configured_eos(folder: Path) -> set[int]:
+    for name in ("generation_config.json", "config.json"):
+        if (path := folder / name).exists():
+            eos = json.loads(path.read_bytes()).get("eos_token_id")
+            if eos is not None:
+                return set(eos) if isinstance(eos, list) else {eos}
+    return set()
