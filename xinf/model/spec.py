@@ -16,6 +16,7 @@ class ModelSpec:
     source: HubRepo | Path
     format: str = "pytorch"
     quantization: str = "none"
+    enable_thinking: bool | None = None  # the launch's choice, for requests that make none
 
     # The rest is known only for a model from the catalog.
     family: str | None = None
@@ -24,3 +25,5 @@ class ModelSpec:
     chat_template: str | None = None  # in place of the tokenizer's own
     stop: tuple[str, ...] = ()  # strings that end a chat turn
     stop_token_ids: frozenset[int] = frozenset()
+    reasoning_tags: tuple[str, str] | None = None  # in place of those that the template shows
+    tool_parser: str | None = None  # the same for the way it writes tool calls
