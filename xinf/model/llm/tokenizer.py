@@ -2,7 +2,9 @@
 
 from xinf.errors import InvalidRequestError
 from xinf.model.llm.chat import Chat
-from xinf.model.llm.generation import Prompt
+from xinf.model.llm.generation import OutputFormat, Prompt
+from xinf.model.llm.parsing import lark
+from xinf.model.llm.parsing.reply import Grammar, ReplyPlan
 from xinf.model.llm.vocabulary import Vocabulary
 from xinf.model.spec import ModelSpec
 
@@ -16,8 +18,18 @@ class Tokenizer:
         self._template = spec.chat_template or vocabulary.chat_templates.get("default")
         self.can_chat = bool(self._template)
         self.stop_token_ids = spec.stop_token_ids | vocabulary.stop_token_ids
+        self.abilities = ("generate", "chat") if self.can_chat else ("generate",)
 
-    def encode(self, prompt: Prompt, context_length: int) -> tuple[int, ...]:
+    def prepare(
+        self, prompt: Prompt, context_length: int, format: OutputFormat | None = None
+    ) -> tuple[tuple[int, ...], ReplyPlan]:
+        """The prompt's tokens, and how to constrain and read what follows them."""
+        grammar = Grammar(f"start: {lark.shape(format.shape)}", format.param) if format else None
+        return self.encode(prompt, context_length), ReplyPlan(grammar=grammar)
+
+    def encode(
+        self, prompt: Prompt, context_length: int, add_special_tokens: bool = True
+    ) -> tuple[int, ...]:
         """The prompt's tokens. Slow for a long prompt, but it releases the GIL."""
         if isinstance(prompt, tuple):
             return prompt
@@ -28,7 +40,7 @@ class Tokenizer:
         size = _ALWAYS_COUNTED_CHARS
         while True:
             # A template writes its own special tokens.
-            encoded = self.vocabulary.encode(text[:size], add_special_tokens=is_text)
+            encoded = self.vocabulary.encode(text[:size], is_text and add_special_tokens)
             if size >= len(text):
                 return tuple(encoded)
             if len(encoded) > 2 * context_length:

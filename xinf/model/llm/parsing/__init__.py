@@ -1,0 +1,1 @@
+"""How a model writes its reasoning and tool calls: parsers, and the grammars that force them."""
