@@ -5,10 +5,10 @@ It shares a process with the supervisor and reads its view, so routing takes no 
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from xinf.cluster.deployment import Deployment
 from xinf.cluster.joining import Doorman
@@ -22,11 +22,13 @@ from xinf.cluster.supervisor import Supervisor, not_ready
 from xinf.cluster.transport import connect
 from xinf.engine.engine import EngineStats
 from xinf.errors import OverloadedError, UnavailableError, XinfError
-from xinf.model.llm.generation import GenerationRequest
+from xinf.model.llm.generation import GenerationRequest, Prompt
 
 _STATS_SECONDS = 2.0
 _SUSPICION_SECONDS = 1.0  # for which a replica that has failed a call gets no request
 _DIAL = partial(connect, Replica)
+
+T = TypeVar("T")
 
 
 class Gateway:
@@ -59,6 +61,16 @@ class Gateway:
             raise
         return generation
 
+    async def tokenize(
+        self, uid: str, prompt: Prompt, add_special_tokens: bool = True
+    ) -> tuple[int, ...]:
+        """What the model would read, even if that overflows its context. Wakes it if it sleeps."""
+        return await self._ask(uid, lambda replica: replica.tokenize(prompt, add_special_tokens))
+
+    async def detokenize(self, uid: str, token_ids: Sequence[int]) -> str:
+        """The text of the tokens, special ones included. Wakes the model if it sleeps."""
+        return await self._ask(uid, lambda replica: replica.detokenize(tuple(token_ids)))
+
     async def abort(self, uid: str, name: str) -> bool:
         """End the requests with this id or name. Each still gets its text so far."""
         self.supervisor.deployments.find(uid)
@@ -89,17 +101,36 @@ class Gateway:
         answered = await answers(calls, _STATS_SECONDS)
         return {key: answered.get(key) for key in calls}
 
+    async def _ask(self, uid: str, question: Callable[[Replica], Awaitable[T]]) -> T:
+        """Put a question that any replica can answer. Meanwhile the model counts as in use."""
+        deployment = self.supervisor.deployments.find(uid)
+
+        async def ask_one() -> T | None:
+            links = self._trusted_links(deployment).values()
+            return await min(links, key=lambda link: link.load).ask(question) if links else None
+
+        deployment.open_requests += 1
+        try:
+            return await self._persist(deployment, ask_one)
+        finally:
+            self._count_out(deployment)
+
     async def _admit(self, deployment: Deployment, generation: Generation) -> None:
-        """Try its replicas until one takes the request. If it has none, wait a bounded time."""
+        await self._persist(deployment, partial(self._offer, deployment, generation))
+
+    async def _persist(
+        self, deployment: Deployment, attempt: Callable[[], Awaitable[T | None]]
+    ) -> T:
+        """Repeat until a replica answers. If the model has none, wait a bounded time."""
         deadline = self._controller.clock() + self._controller.timing.request_wait
         failure: XinfError | None = None
-        while not generation.has_ended:
+        while True:
             if deployment.ending is not None:
                 raise deployment.ending
             self.supervisor.wake(deployment)
             try:
-                if await self._offer(deployment, generation):
-                    return
+                if (result := await attempt()) is not None:
+                    return result
             except UnavailableError as error:
                 failure = error
             if _is_hopeless(deployment) or self._controller.clock() >= deadline:
@@ -107,10 +138,10 @@ class Gateway:
             if not self._trusted_links(deployment):
                 await self._controller.next_pass()
 
-    async def _offer(self, deployment: Deployment, generation: Generation) -> bool:
-        """False if it has no replica to ask. Only when every queue is full is it overloaded."""
+    async def _offer(self, deployment: Deployment, generation: Generation) -> Generation | None:
+        """`None` if it has no replica to ask. Only when every queue is full is it overloaded."""
         links = self._trusted_links(deployment)
-        while links:
+        while links and not generation.has_ended:
             loads = {replica_id: link.load for replica_id, link in links.items()}
             link = links.pop(
                 self._router.choose(deployment.uid, generation.request.prompts[0], loads)
@@ -121,8 +152,8 @@ class Gateway:
                 if not links:
                     raise
             else:
-                return True
-        return False
+                return generation
+        return generation if generation.has_ended else None
 
     def _trusted_links(self, deployment: Deployment) -> dict[str, ReplicaLink]:
         since = asyncio.get_running_loop().time() - _SUSPICION_SECONDS
@@ -145,11 +176,14 @@ class Gateway:
             link.fail(error)
 
     def _release(self, deployment: Deployment, generation: Generation) -> None:
-        deployment.open_requests -= 1
-        deployment.last_used = self._controller.clock()
+        self._count_out(deployment)
         self._open[deployment.uid].discard(generation)
         if not self._open[deployment.uid]:
             del self._open[deployment.uid]
+
+    def _count_out(self, deployment: Deployment) -> None:
+        deployment.open_requests -= 1
+        deployment.last_used = self._controller.clock()
 
 
 def _is_hopeless(deployment: Deployment) -> bool:

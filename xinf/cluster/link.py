@@ -1,10 +1,10 @@
 """The API's end of the long poll: one poll per replica feeds all of its requests."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from uuid import uuid4
 
 from xinf.cluster.outbox import Batch
@@ -15,6 +15,8 @@ from xinf.model.llm.generation import Ending, GenerationRequest
 
 MAX_UNREAD_CHARS = 2**20
 MAX_MOVES = 2  # a request that crashes its replica must not go on to crash all of them
+
+T = TypeVar("T")
 
 
 class Generation:
@@ -151,6 +153,13 @@ class ReplicaLink:
         finally:
             self._admissions.pop(request.id, None)
 
+    async def ask(self, question: Callable[[Replica], Awaitable[T]]) -> T:
+        try:
+            return await question(self.replica)
+        except UnavailableError:
+            self.last_failure = asyncio.get_running_loop().time()
+            raise
+
     def drop(self, generation: Generation) -> None:
         """Forget the request, and have the replica end it."""
         del self._generations[generation.request.id]
@@ -175,10 +184,8 @@ class ReplicaLink:
 
     async def _submit(self, request: GenerationRequest) -> None:
         try:
-            await self.replica.submit(self._caller, request)
+            await self.ask(lambda replica: replica.submit(self._caller, request))
         except XinfError as error:
-            if isinstance(error, UnavailableError):
-                self.last_failure = asyncio.get_running_loop().time()
             self._answer(request.id, error)
         else:
             self._answer(request.id, None)

@@ -15,7 +15,7 @@ from xinf.cluster.state import Launch
 from xinf.engine.engine import EngineStats
 from xinf.errors import LaunchError, UnavailableError, XinfError
 from xinf.model.llm.backend import LLMBackend
-from xinf.model.llm.generation import GenerationRequest
+from xinf.model.llm.generation import GenerationRequest, Prompt
 from xinf.model.llm.model import LanguageModel, ModelInfo
 from xinf.model.llm.tokenizer import Tokenizer
 from xinf.model.memory import Grant
@@ -78,6 +78,12 @@ class Replica:
         except BaseException:
             outbox.discard(request.id)
             raise
+
+    async def tokenize(self, prompt: Prompt, add_special_tokens: bool) -> tuple[int, ...]:
+        return await self._model.tokenize(prompt, add_special_tokens)
+
+    async def detokenize(self, token_ids: tuple[int, ...]) -> str:
+        return await self._model.detokenize(token_ids)
 
     async def poll(self, caller: str, cursor: int) -> Batch:
         return await self._outbox(caller).poll(cursor)

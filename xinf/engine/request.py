@@ -1,5 +1,6 @@
 """What goes into the engine and what comes out."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -94,12 +95,15 @@ def check_request(request: Request, context_length: int, vocab_size: int) -> Non
         )
     if request.max_tokens is not None and request.max_tokens < 1:
         raise InvalidRequestError("max_tokens must be at least 1.", param="max_tokens")
-    biased = tuple(token for token, _ in request.sampling.logit_bias)
-    for param, tokens in (("prompt", request.prompt), ("logit_bias", biased)):
-        unknown = next((token for token in tokens if not 0 <= token < vocab_size), None)
-        if unknown is not None:
-            raise InvalidRequestError(
-                f"{param} has the token id {unknown}, but this model's ids run from 0 to "
-                f"{vocab_size - 1}.",
-                param=param,
-            )
+    check_token_ids(request.prompt, vocab_size, "prompt")
+    check_token_ids((token for token, _ in request.sampling.logit_bias), vocab_size, "logit_bias")
+
+
+def check_token_ids(token_ids: Iterable[int], vocab_size: int, param: str) -> None:
+    unknown = next((token for token in token_ids if not 0 <= token < vocab_size), None)
+    if unknown is not None:
+        raise InvalidRequestError(
+            f"{param} has the token id {unknown}, but this model's ids run from 0 to "
+            f"{vocab_size - 1}.",
+            param=param,
+        )

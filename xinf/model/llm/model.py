@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from xinf.engine.engine import EngineStats
-from xinf.engine.request import FinishReason, Output, Request
+from xinf.engine.request import FinishReason, Output, Request, check_token_ids
 from xinf.errors import InvalidRequestError
 from xinf.model.llm.backend import TokenEngine
 from xinf.model.llm.chat import Chat
 from xinf.model.llm.deltas import Delta, Finish, Text
 from xinf.model.llm.detokenizer import Detokenizer
-from xinf.model.llm.generation import Ending, GenerationRequest
+from xinf.model.llm.generation import Ending, GenerationRequest, Prompt
 from xinf.model.llm.latency import TokenClock
 from xinf.model.llm.stops import StopMatcher
 from xinf.model.llm.tokenizer import Tokenizer
@@ -140,6 +140,14 @@ class LanguageModel:
             clock,
             prompt_tokens=len(prompt),
         )
+
+    async def tokenize(self, prompt: Prompt, add_special_tokens: bool) -> tuple[int, ...]:
+        encode = self._tokenizer.encode
+        return await asyncio.to_thread(encode, prompt, self.info.context_length, add_special_tokens)
+
+    async def detokenize(self, token_ids: tuple[int, ...]) -> str:
+        check_token_ids(token_ids, self._engine.info.vocab_size, "tokens")
+        return await asyncio.to_thread(self._tokenizer.vocabulary.decode, list(token_ids))
 
     def abort(self, request_id: str) -> None:
         self._tokenizing.discard(request_id)
