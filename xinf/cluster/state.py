@@ -32,6 +32,7 @@ class Launch:
     options: Mapping[str, Any] = field(default_factory=dict)  # what the backend was built from
     constraints: Constraints = Constraints()
     idle_timeout: float | None = None  # `None` pins it in memory
+    request_limits: int | None = None  # the most open requests for each replica
 
 
 @dataclass(frozen=True, slots=True)

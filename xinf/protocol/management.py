@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from xinf.protocol.body import Body
 
@@ -12,13 +12,70 @@ Stage = Literal["pending", "downloading", "loading", "ready", "draining", "faile
 ModelState = Literal["launching", "ready", "degraded", "sleeping", "waking", "recovering", "failed"]
 Name = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00-\x1f]*$")]
 ReplicaCount = Annotated[int, Field(ge=1, le=10_000, strict=True)]
-GpuIndex = Annotated[int, Field(ge=0, lt=1000)]
+GpuIndices = Annotated[tuple[Annotated[int, Field(ge=0, lt=1000)], ...], Field(max_length=64)]
+VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,199}$")]
+VariableValue = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
 
 _UID = re.compile(r"\w[\w.:@+-]*(/\w[\w.:@+-]*)*", re.ASCII)
 _ROUTE_WORDS = frozenset({"cancel", "logs", "progress", "requests", "scale", "stats"})
 
 
-class LaunchRequest(Body):
+def _check_gpu_count(count: Any) -> Any:
+    if not re.fullmatch(r"auto|\d{1,3}", str(count), re.ASCII):
+        raise ValueError('input should be "auto" or a number of GPUs, where 0 means the CPU')
+    return count
+
+
+class Placement(Body):
+    """Where a replica may go."""
+
+    model_config = ConfigDict(strict=False)
+
+    n_gpu: Annotated[Any, AfterValidator(_check_gpu_count)] = "auto"  # on each of its workers
+    gpu_idx: GpuIndices = ()
+    worker_ip: Name | None = None  # a worker's host, or its whole address
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_null_as_cpu(cls, data: Any) -> Any:
+        """The one null that Xinference's client does not send for "unset"."""
+        if isinstance(data, dict) and data.get("n_gpu", "auto") is None:
+            return data | {"n_gpu": 0 if data.get("gpu_idx") in (None, []) else "auto"}
+        return data
+
+    @field_validator("gpu_idx", mode="before")
+    @classmethod
+    def _allow_one_index(cls, indices: Any) -> Any:
+        return [indices] if type(indices) is int else indices
+
+
+class ReplicaConfig(Body):
+    replica_uid: Name | None = None  # a label for the replica's descriptions
+    devices: Annotated[list[Placement], Field(min_length=1, max_length=1)]
+
+
+class Lora(Body):
+    lora_name: Name
+    local_path: Name
+
+
+class PeftConfig(Body):
+    lora_list: Annotated[list[Lora], Field(max_length=256)] = []
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "image_lora_load_kwargs": ({},),
+        "image_lora_fuse_kwargs": ({},),
+    }
+
+    @field_validator("lora_list")
+    @classmethod
+    def _check_names(cls, loras: list[Lora]) -> list[Lora]:
+        if len({lora.lora_name for lora in loras}) < len(loras):
+            raise ValueError("each adapter needs a lora_name of its own")
+        return loras
+
+
+class LaunchRequest(Placement):
     """The body of `POST /v1/models`. Fields that are not listed here are engine options."""
 
     model_config = ConfigDict(extra="allow", strict=False)
@@ -30,22 +87,21 @@ class LaunchRequest(Body):
     model_size_in_billions: Any = None  # 7, 0.5, "0.5" or "0_5"
     model_format: Name | None = None
     quantization: Name | None = None
-    model_path: Name | None = None  # a folder to use in place of a download
+    model_path: Name | None = None  # a folder or a GGUF file to use in place of a download
+    download_hub: Name | None = None
     context_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
+    enable_thinking: bool | None = None  # for requests that do not say
+    peft_model_config: PeftConfig | None = None
+    envs: Annotated[dict[VariableName, VariableValue], Field(max_length=64)] = {}
 
     replica: ReplicaCount = 1
-    n_gpu: Any = "auto"  # for each replica; 0 is the CPU
-    gpu_idx: Annotated[tuple[GpuIndex, ...], Field(max_length=64)] = ()
-    worker_ip: Name | None = None  # a worker's host, or its whole address
+    n_worker: Annotated[int, Field(ge=1, le=1000, strict=True)] = 1  # that each replica spans
+    replica_config: Annotated[list[ReplicaConfig], Field(max_length=1000)] = []
+    request_limits: Annotated[int, Field(ge=0, lt=2**31, strict=True)] | None = None  # per replica
     idle_timeout: Annotated[float, Field(gt=0, le=10**9)] | None = None  # in seconds
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "n_worker": (1,),
-        "request_limits": (),
-        "peft_model_config": ({},),
-        "enable_thinking": (),
-        "envs": ({},),
-        "replica_config": ([],),
+        "reasoning_content": (True,),
         "enable_virtual_env": (False,),
         "virtual_env_packages": ([],),
         "virtual_env_find_links": ([],),
@@ -53,7 +109,19 @@ class LaunchRequest(Body):
 
     @property
     def engine_options(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
+        options = dict(self.model_extra or {})
+        if self.context_length is not None:
+            options["context_length"] = self.context_length
+        if self.peft_model_config and (loras := self.peft_model_config.lora_list):
+            options["adapters"] = {lora.lora_name: lora.local_path for lora in loras}
+        return options
+
+    @field_validator("envs", mode="before")
+    @classmethod
+    def _allow_numbers(cls, envs: Any) -> Any:
+        if not isinstance(envs, dict):
+            return envs
+        return {name: str(v) if type(v) in (int, float) else v for name, v in envs.items()}
 
     @field_validator("model_uid")
     @classmethod
@@ -71,18 +139,6 @@ class LaunchRequest(Body):
         if not re.fullmatch(r"\d{1,6}([._]\d{1,6})?", str(size), re.ASCII):
             raise ValueError('a size looks like 7, 0.5 or "0_5"')
         return size
-
-    @field_validator("n_gpu")
-    @classmethod
-    def _check_n_gpu(cls, count: Any) -> Any:
-        if not re.fullmatch(r"auto|\d{1,3}", str(count), re.ASCII):
-            raise ValueError('input should be "auto" or a number of GPUs, where 0 means the CPU')
-        return count
-
-    @field_validator("gpu_idx", mode="before")
-    @classmethod
-    def _allow_one_index(cls, indices: Any) -> Any:
-        return [indices] if type(indices) is int else indices
 
 
 class ScaleRequest(Body):
@@ -118,11 +174,15 @@ class PlannedReplica(Reply):
     gpus: list[int]  # none means the CPU
     reserved_bytes: int  # with the KV cache
     kv_bytes: int
+    rank: int = 0  # among the parts of a replica that spans workers
 
 
 class LaunchPlan(Launched):
     """`POST /v1/models?dry_run=true`."""
 
+    model_engine: str = ""
+    engine_reason: str = ""
+    model_format: str = ""
     replicas: list[PlannedReplica]
     evicts: list[str]  # the uids that would be put to sleep
 
@@ -130,6 +190,7 @@ class LaunchPlan(Launched):
 class ReplicaDescription(PlannedReplica):
     id: str
     model_uid: str
+    replica_uid: str | None = None  # its label in `replica_config`
     stage: Stage
     pid: int | None
     used_bytes: int
@@ -143,6 +204,8 @@ class LaunchProgress(Reply):
     bytes_done: int = 0
     bytes_total: int = 0  # 0 when there is nothing to download
     error: str | None = None  # the cause, when the stage is "failed"
+    model_engine: str | None = None  # once it is chosen
+    engine_reason: str | None = None
     replicas: list[ReplicaDescription] = []
 
 
@@ -165,10 +228,13 @@ class ModelDescription(Reply):
     quantization: str
     context_length: int
     replica: int = 1
+    n_worker: int = 1
+    request_limits: int | None = None
     address: str
     accelerators: list[str] = []
 
     device: str
+    engine_reason: str = ""  # why this engine runs it
     engine_summary: str  # which runner and kernels are in use
     state: ModelState
     error: str | None  # why it has fewer ready replicas than it should
@@ -191,12 +257,33 @@ class DeviceDescription(Reply):
     available_bytes: int  # that, less what replicas were promised and have not yet taken
 
 
+class EngineDescription(Reply):
+    """An engine as one worker has it."""
+
+    name: str
+    version: str | None
+    problem: str | None  # why it cannot be used, and what to do
+    device_kinds: list[str]
+    formats: list[str]
+
+
+class EngineOffer(Reply):
+    """Whether an engine can run one variant of a family, on any worker of the cluster."""
+
+    model_engine: str
+    model_format: str
+    model_size_in_billions: int | str | None
+    quantization: str
+    problem: str | None  # why it cannot
+
+
 class WorkerDescription(Reply):
     """An entry of `GET /v1/workers`."""
 
     address: str
     host: str
     devices: list[DeviceDescription]
+    engines: list[EngineDescription] = []
     replicas: list[ReplicaDescription]
 
 
