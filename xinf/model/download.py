@@ -18,7 +18,9 @@ from typing import Any, TypeVar
 
 from xinf import settings
 from xinf.errors import LaunchError, error_from_response
-from xinf.model.spec import HubRepo
+from xinf.model import gguf
+from xinf.model.files import gguf_parts, is_gguf, quantization_in
+from xinf.model.spec import GGUF, HubRepo
 
 T = TypeVar("T")
 
@@ -34,13 +36,15 @@ class Survey:
 
     config: dict[str, Any]
     weight_bytes: int
+    format: str = "pytorch"
+    quantization: str = "none"
 
 
 async def fetch(source: HubRepo | Path, on_progress: Callable[[int, int], None]) -> Path:
-    """Return the model's folder. `on_progress` gets the bytes done and the bytes in all."""
+    """The model's folder or first GGUF file. `on_progress` gets the bytes done and the bytes in all."""
     if isinstance(source, Path):
-        if not await _ask_disk(source, source.is_dir):
-            raise LaunchError(f"The folder {source} is missing on this worker.")
+        if not await _ask_disk(source, source.exists):
+            raise LaunchError(f"{source} is missing on this worker.")
         return source
     if folder := await _ask_disk(source.id, lambda: find_cached(source)):
         return folder
@@ -61,7 +65,7 @@ async def survey(source: HubRepo | Path) -> Survey:
             f"{source.id} is not cached, and the hub did not answer in {_SURVEY_SECONDS} seconds. "
             "Check the network and HF_ENDPOINT."
         ) from None
-    return Survey(_read_config(Path(found["folder"])), found["weight_bytes"])
+    return _of_config(_read_config(Path(found["folder"])), found["weight_bytes"])
 
 
 def weight_files(names: Iterable[str]) -> list[str]:
@@ -98,11 +102,32 @@ def has_all_weights(folder: Path) -> bool:
 
 def _survey_folder(folder: Path) -> Survey:
     try:
+        if is_gguf(folder.name) and not folder.is_dir():
+            size = sum(folder.with_name(part).stat().st_size for part in gguf_parts(folder.name))
+            metadata = gguf.read_metadata(folder)
+            quantization = quantization_in(folder.name) or gguf.file_type(metadata) or "none"
+            return Survey(gguf.to_config(metadata), size, GGUF, quantization)
         names = weight_files(path.name for path in folder.iterdir())
         weight_bytes = sum((folder / name).stat().st_size for name in names)
     except OSError as error:
         raise LaunchError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    return Survey(_read_config(folder), weight_bytes)
+    return _of_config(_read_config(folder), weight_bytes)
+
+
+def _of_config(config: dict[str, Any], weight_bytes: int) -> Survey:
+    found = config.get("quantization_config")
+    if not isinstance(found, dict) or not found:
+        return Survey(config, weight_bytes)
+    method = str(found.get("quant_method", "")).lower()
+    if method in ("gptq", "awq"):
+        return Survey(config, weight_bytes, method, f"Int{found.get('bits', 4)}")
+    if method == "bitsandbytes" or found.get("load_in_4bit") or found.get("load_in_8bit"):
+        return Survey(
+            config, weight_bytes, "bnb", "8-bit" if found.get("load_in_8bit") else "4-bit"
+        )
+    if not method:
+        return Survey(config, weight_bytes, "mlx", f"{found.get('bits', 4)}bit")
+    return Survey(config, weight_bytes, method, method)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

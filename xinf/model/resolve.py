@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
 from xinf.errors import InvalidRequestError, NotFoundError
 from xinf.model.catalog import HUB_ID, Family
-from xinf.model.spec import HubRepo, ModelSpec
+from xinf.model.files import AUTO, gguf_stem, is_gguf, is_gguf_quantization, quantization_in
+from xinf.model.local import find_model, holds_model, is_gguf_file
+from xinf.model.spec import GGUF, HubRepo, ModelSpec
 from xinf.protocol.management import LaunchRequest
 
 
@@ -19,10 +21,10 @@ def resolve(request: LaunchRequest, families: Mapping[str, Family]) -> ModelSpec
 
     source: HubRepo | Path
     if request.model_path:
-        source = _folder(request.model_path, "model_path")
-    elif name.startswith(("/", ".", "~")) or _find_folder(name):
-        source = _folder(name, "model_name")
-        name = source.name
+        source = find_model(request.model_path, _gguf_choice(request), "model_path")
+    elif name.startswith(("/", ".", "~")) or is_gguf(name) or holds_model(name):
+        source = find_model(name, _gguf_choice(request), "model_name")
+        name = gguf_stem(source.name) if is_gguf(name) else Path(name).expanduser().resolve().name
     elif re.fullmatch(HUB_ID, name):
         source = HubRepo(name)
     else:
@@ -39,12 +41,26 @@ def resolve(request: LaunchRequest, families: Mapping[str, Family]) -> ModelSpec
             "model. Leave it out.",
             param="model_size_in_billions",
         )
-    return ModelSpec(
+    spec = ModelSpec(
         name,
         source,
         format=(request.model_format or "pytorch").lower(),
         quantization=(request.quantization or "none").lower(),
     )
+    return _as_found(spec)
+
+
+def _gguf_choice(request: LaunchRequest) -> str | None:
+    wanted = request.quantization or ""
+    if is_gguf(wanted) or is_gguf_quantization(wanted):
+        return wanted
+    return AUTO if (request.model_format or "").lower() == GGUF else None
+
+
+def _as_found(spec: ModelSpec) -> ModelSpec:
+    if isinstance(spec.source, Path) and is_gguf_file(spec.source):
+        return replace(spec, format=GGUF, quantization=quantization_in(spec.source.name) or "none")
+    return spec
 
 
 def _from_family(family: Family, request: LaunchRequest) -> ModelSpec:
@@ -63,13 +79,13 @@ def _from_family(family: Family, request: LaunchRequest) -> ModelSpec:
     chosen = variants[0]
     source: HubRepo | Path
     if request.model_path:
-        source = _folder(request.model_path, "model_path")
+        source = find_model(request.model_path, _gguf_choice(request), "model_path")
     elif chosen.model_uri:
-        source = _folder(chosen.model_uri.removeprefix("file://"), "model_name")
+        source = find_model(chosen.model_uri.removeprefix("file://"), None, "model_name")
     else:
         assert chosen.model_id is not None
         source = HubRepo(chosen.model_id, chosen.model_revision)
-    return ModelSpec(
+    spec = ModelSpec(
         family.model_name,
         source,
         format=chosen.model_format,
@@ -81,6 +97,7 @@ def _from_family(family: Family, request: LaunchRequest) -> ModelSpec:
         stop=family.stop,
         stop_token_ids=family.stop_token_ids,
     )
+    return _as_found(spec)
 
 
 def _plain(value: object) -> str:
@@ -89,18 +106,3 @@ def _plain(value: object) -> str:
         return f"{float(str(value).replace('_', '.')):g}"
     except ValueError:
         return str(value).lower()
-
-
-def _folder(path: str, param: str) -> Path:
-    if folder := _find_folder(path):
-        return folder
-    raise InvalidRequestError(
-        f"{path} is not a model folder on the server: it has no config.json.", param=param
-    )
-
-
-def _find_folder(path: str) -> Path | None:
-    with suppress(OSError, RuntimeError):  # an overlong name, or an unknown ~user
-        if ((folder := Path(path).expanduser().resolve()) / "config.json").is_file():
-            return folder
-    return None

@@ -2,18 +2,27 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+Hub = Literal["huggingface", "modelscope", "openmind_hub"]
+
+GGUF = "ggufv2"  # the format's name in Xinference
 
 
 @dataclass(frozen=True, slots=True)
 class HubRepo:
     id: str
     revision: str | None = None
+    hub: Hub = "huggingface"
+    # Which of its GGUF files: a quantization, a file's name, or "auto" for the usual choice.
+    # Without this, GGUF is taken only from a repository that has no other weights.
+    gguf: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class ModelSpec:
     name: str
-    source: HubRepo | Path
+    source: HubRepo | Path  # a path is a folder, or a GGUF file (the first, if it is in parts)
     format: str = "pytorch"
     quantization: str = "none"
     enable_thinking: bool | None = None  # the launch's choice, for requests that make none
@@ -21,6 +30,7 @@ class ModelSpec:
     # The rest is known only for a model from the catalog.
     family: str | None = None
     size_in_billions: int | str | None = None
+    context_length: int | None = None  # a registered family's limit, for launches that set none
     languages: tuple[str, ...] = ()
     chat_template: str | None = None  # in place of the tokenizer's own
     stop: tuple[str, ...] = ()  # strings that end a chat turn

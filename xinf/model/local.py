@@ -1,0 +1,65 @@
+"""Finds a model at a path on this host: a folder in transformers' format, or a GGUF file."""
+
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+
+from xinf.errors import InvalidRequestError
+from xinf.model import files
+
+_MAX_FILES = 10_000  # that are looked at in a folder
+
+
+def find_model(path: str, gguf: str | None, param: str) -> Path:
+    """The folder, or the first file of the GGUF model that `gguf` picks, as in `HubRepo`."""
+    with suppress(OSError, RuntimeError):  # an overlong name, or an unknown ~user
+        given = Path(path).expanduser()
+        if given.is_file() and files.is_gguf(given.name):
+            # The file's own link is not followed: in a hub's cache it leads to a nameless blob.
+            return _check_file(given.parent.resolve() / given.name, gguf, param)
+        folder = given.resolve()
+        if gguf is None and has_config(folder) and not _is_only_gguf(folder):
+            return folder
+        if has_config(folder) or files.gguf_models(list_files(folder)):
+            return folder / files.choose_gguf(list_files(folder), gguf or files.AUTO, path)[0]
+    raise InvalidRequestError(
+        f"{path} is not a model on the server: there is no config.json or GGUF file there.",
+        param=param,
+    )
+
+
+def holds_model(path: str) -> bool:
+    with suppress(OSError):
+        return has_config(Path(path)) or bool(files.gguf_models(list_files(Path(path))))
+    return False
+
+
+def has_config(folder: Path) -> bool:
+    return (folder / "config.json").is_file()
+
+
+def is_gguf_file(path: Path) -> bool:
+    return files.is_gguf(path.name) and not path.is_dir()
+
+
+def list_files(folder: Path) -> set[str]:
+    """Those at the top and one level down, where repositories keep their larger quantizations."""
+    found = islice(chain(folder.glob("*"), folder.glob("*/*")), _MAX_FILES)
+    return {path.relative_to(folder).as_posix() for path in found if path.is_file()}
+
+
+def _is_only_gguf(folder: Path) -> bool:
+    names = list_files(folder)
+    return bool(files.gguf_models(names)) and not files.weight_files(names)
+
+
+def _check_file(file: Path, gguf: str | None, param: str) -> Path:
+    shown = files.quantization_in(file.name)
+    if shown and gguf and files.is_gguf_quantization(gguf):
+        files.choose_gguf(files.gguf_parts(file.name), gguf, str(file))
+    parts = [file.with_name(name) for name in files.gguf_parts(file.name)]
+    if missing := next((part for part in parts if not part.is_file()), None):
+        raise InvalidRequestError(
+            f"{missing} is missing, and it is one of the model's {len(parts)} parts.", param=param
+        )
+    return parts[0]
