@@ -1,0 +1,53 @@
+"""How one engine's completion route spells a request and its answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from xinf.engine.engine import EngineInfo
+from xinf.engine.request import Request, TokenScore
+from xinf.errors import InvalidRequestError
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What one event adds. A stop token is one of `token_ids`, like any other."""
+
+    token_ids: tuple[int, ...] = ()
+    scores: tuple[TokenScore, ...] = ()
+    prompt_scores: tuple[TokenScore, ...] = ()  # of all but the prompt's first token
+    num_cached_tokens: int = 0
+    has_stopped: bool = False  # by its own choice, and not for want of room
+
+
+Reader = Callable[[Mapping[str, Any]], Progress]
+
+
+class Dialect(ABC):
+    """Only translates. The adapter counts tokens, finds stop tokens and gives finish reasons."""
+
+    route: ClassVar[str]  # answers a POST with server-sent events, each of them a JSON object
+
+    def __init__(self, info: EngineInfo) -> None:
+        self.info = info
+
+    @abstractmethod
+    def body(self, request: Request) -> Mapping[str, Any]:
+        """The JSON to post, or a `refusal`. `max_tokens` is set, and fits in the context.
+
+        The engine should stop at `stop_token_ids` and no others. If it stops at another, it is
+        asked again, with the tokens so far as its prompt.
+        """
+
+    @abstractmethod
+    def reader(self, request: Request) -> Reader:
+        """Reads this request's events in order, but none that has an "error". It may raise."""
+
+
+def refusal(engine: str, param: str, why: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"{param}: {engine} {why}. Leave it out, or launch the model on another engine.",
+        param=param,
+        code="unsupported_parameter",
+    )
