@@ -1,6 +1,6 @@
 """Serve many models behind one OpenAI-compatible API.
 
-The client loads on first use, so that the command line and the model processes do not pay for it.
+The clients load on first use, so that the command line and the model processes do not pay for them.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -19,9 +19,10 @@ from xinf.errors import (
 )
 
 if TYPE_CHECKING:
-    from xinf.client import RESTfulClient
+    from xinf.client import AsyncRESTfulClient, RESTfulClient
 
 __all__ = [
+    "AsyncRESTfulClient",
     "AuthenticationError",
     "ConflictError",
     "InvalidRequestError",

@@ -62,7 +62,7 @@ def launch(client: RESTfulClient, fields: Mapping[str, Any]) -> str:
 
 def for_server(client: RESTfulClient, fields: Mapping[str, Any]) -> dict[str, Any]:
     """With absolute folders if the server is local, since its working directory is its own."""
-    resolved = dict(fields)
+    resolved = {name: value for name, value in fields.items() if value is not None}
     for name in ("model_name", "model_path") if _is_local(client) else ():
         with suppress(OSError):  # a name too long for a path is no folder
             if (value := fields.get(name)) and Path(value).is_dir():

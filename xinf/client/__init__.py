@@ -1,9 +1,39 @@
-"""The Python client. Its method names and model handles are those of Xinference's client."""
+"""The Python clients. Their names, methods and model handles are those of Xinference's.
 
-from xinf.client.restful import (
-    RESTfulChatModelHandle,
-    RESTfulClient,
-    RESTfulGenerateModelHandle,
-)
+The async names load on first use, so that the command line does not pay for a second HTTP library.
+"""
 
-__all__ = ["RESTfulChatModelHandle", "RESTfulClient", "RESTfulGenerateModelHandle"]
+from typing import TYPE_CHECKING, Any
+
+from xinf.client.restful import RESTfulChatModelHandle, RESTfulClient, RESTfulGenerateModelHandle
+
+if TYPE_CHECKING:
+    from xinf.client.async_restful import (
+        AsyncClient,
+        AsyncRESTfulChatModelHandle,
+        AsyncRESTfulClient,
+        AsyncRESTfulGenerateModelHandle,
+    )
+
+Client = RESTfulClient
+
+__all__ = [
+    "AsyncClient",
+    "AsyncRESTfulChatModelHandle",
+    "AsyncRESTfulClient",
+    "AsyncRESTfulGenerateModelHandle",
+    "Client",
+    "RESTfulChatModelHandle",
+    "RESTfulClient",
+    "RESTfulGenerateModelHandle",
+]
+
+# Hidden from type checkers, which would otherwise accept any attribute of this module.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'xinf.client' has no attribute {name!r}")
+        from xinf.client import async_restful
+
+        return getattr(async_restful, name)

@@ -1,20 +1,20 @@
-"""Each API call as data: what to send, and how to read the answer.
+"""An API call as data: what to send, and how to read the answer.
 
 Nothing here does I/O, so the same calls serve any transport, blocking or not.
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any, Generic, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from xinf.errors import InvalidRequestError, XinfError, error_from_response
 
 Json = dict[str, Any]
 T = TypeVar("T")
 
+CONNECT_TIMEOUT_S = 10.0
 REPLY_TIMEOUT_S = 60.0
 
 
@@ -25,10 +25,7 @@ class Call(Generic[T]):
     read: Callable[[Any], T]
     body: Json | None = None
     timeout_s: float | None = REPLY_TIMEOUT_S  # `None` where loading or generating sets the pace
-
-    @property
-    def is_streamed(self) -> bool:
-        return bool(self.body and self.body.get("stream"))
+    is_streamed: bool = False  # if so, its value is a generator of chunks
 
     def content(self) -> bytes | None:
         try:
@@ -47,138 +44,49 @@ class Call(Generic[T]):
 
 
 class EventReader:
-    """Reads the lines of a stream of server-sent events. A whole stream ends with `done` set."""
+    """Reads a stream of server-sent events. A whole stream ends with `done` set.
+
+    It takes bytes, because splitting text would also end a line at U+2028 inside a reply.
+    """
 
     def __init__(self) -> None:
         self.done = False
+        self._unfinished = b""
 
-    def read(self, line: bytes) -> Json | None:
-        """The chunk on this line, if it holds one. An error event is raised."""
-        field, _, data = line.partition(b":")
-        if field != b"data":
-            return None
-        if data.strip() == b"[DONE]":
-            self.done = True
-            return None
-        try:
-            chunk = dict(json.loads(data))
-        except (ValueError, TypeError):
-            raise _not_ours(200, line) from None
-        if "error" in chunk:
-            raise error_from_response(500, chunk)
-        return chunk
-
-
-def launch_model(fields: Mapping[str, Any], wait_ready: bool) -> Call[str]:
-    path = "/v1/models" if wait_ready else "/v1/models?wait_ready=false"
-    return Call("POST", path, itemgetter("model_uid"), _given(fields), timeout_s=None)
+    def feed(self, received: bytes) -> Iterator[Json]:
+        """The chunks that these bytes complete. An error event is raised."""
+        *lines, self._unfinished = (self._unfinished + received).split(b"\n")
+        for line in lines:
+            field, _, data = line.partition(b":")
+            if field != b"data":
+                continue
+            if data.strip() == b"[DONE]":
+                self.done = True
+                continue
+            try:
+                chunk = dict(json.loads(data))
+            except (ValueError, TypeError):
+                raise _not_ours(200, line) from None
+            if "error" in chunk:
+                raise error_from_response(500, chunk)
+            yield chunk
 
 
-def plan_launch(fields: Mapping[str, Any]) -> Call[Json]:
-    return Call("POST", "/v1/models?dry_run=true", dict, _given(fields), timeout_s=None)
+def path(template: str, *names: str, **query: object) -> str:
+    """`template` with a name in each `{}`, and a query of the values that are not `None`."""
+    for name in names:
+        if not name.strip("."):  # URL normalisation would turn these into another route
+            raise InvalidRequestError(f"{name!r} is not the name of a model or a request.")
+    route = template.format(*(quote(name, safe="", errors="replace") for name in names))
+    return f"{route}?{urlencode(given(query), errors='replace')}".removesuffix("?")
 
 
-def scale_model(model_uid: str, replica: int, wait_ready: bool) -> Call[None]:
-    path = f"{_model_path(model_uid)}/scale{'' if wait_ready else '?wait_ready=false'}"
-    return Call("POST", path, lambda _: None, {"replica": replica}, timeout_s=None)
-
-
-def list_models() -> Call[dict[str, Json]]:
-    return Call("GET", "/v1/models", lambda reply: {model["id"]: model for model in reply["data"]})
-
-
-def describe_model(model_uid: str) -> Call[Json]:
-    return Call("GET", _model_path(model_uid), dict)
-
-
-def get_launch_model_progress(model_uid: str) -> Call[Json]:
-    return Call("GET", f"{_model_path(model_uid)}/progress", dict)
-
-
-def cancel_launch_model(model_uid: str) -> Call[None]:
-    return Call("POST", f"{_model_path(model_uid)}/cancel", lambda _: None)
-
-
-def terminate_model(model_uid: str) -> Call[None]:
-    return Call("DELETE", _model_path(model_uid), lambda _: None)
-
-
-def abort_request(model_uid: str, request_id: str) -> Call[Json]:
-    return Call("POST", f"{_model_path(model_uid)}/requests/{_segment(request_id)}/abort", dict)
-
-
-def get_workers_info() -> Call[list[Json]]:
-    return Call("GET", "/v1/workers", list)
-
-
-def register_model(model_type: str, model: str, persist: bool) -> Call[None]:
-    body = {"model": model, "persist": persist}
-    return Call("POST", _registrations_path(model_type), lambda _: None, body)
-
-
-def unregister_model(model_type: str, model_name: str) -> Call[None]:
-    return Call("DELETE", _registrations_path(model_type, model_name), lambda _: None)
-
-
-def list_model_registrations(model_type: str, detailed: bool) -> Call[list[Json]]:
-    return Call("GET", f"{_registrations_path(model_type)}?detailed={detailed}", list)
-
-
-def get_model_registration(model_type: str, model_name: str) -> Call[Json]:
-    return Call("GET", _registrations_path(model_type, model_name), dict)
-
-
-def get_model_logs(model_uid: str, lines: int) -> Call[dict[str, str]]:
-    return Call("GET", f"{_model_path(model_uid)}/logs?lines={lines}", dict)
-
-
-def create_key(name: str, role: str) -> Call[Json]:
-    return Call("POST", "/v1/keys", dict, {"name": name, "role": role})
-
-
-def list_keys() -> Call[list[Json]]:
-    return Call("GET", "/v1/keys", list)
-
-
-def revoke_key(name: str) -> Call[None]:
-    return Call("DELETE", f"/v1/keys/{_segment(name)}", lambda _: None)
-
-
-def generate(model_uid: str, prompt: str, config: Mapping[str, Any] | None) -> Call[Json]:
-    body = {**(config or {}), "model": model_uid, "prompt": prompt}
-    return Call("POST", "/v1/completions", dict, body, timeout_s=None)
-
-
-def chat(
-    model_uid: str,
-    messages: Sequence[Mapping[str, Any]],
-    tools: Sequence[Mapping[str, Any]] | None,
-    enable_thinking: bool | None,
-    config: Mapping[str, Any] | None,
-) -> Call[Json]:
-    body = {**(config or {}), **_given({"model": model_uid, "messages": messages, "tools": tools})}
-    if enable_thinking is not None:
-        template_kwargs = body.get("chat_template_kwargs") or {}
-        body["chat_template_kwargs"] = {**template_kwargs, "enable_thinking": enable_thinking}
-    return Call("POST", "/v1/chat/completions", dict, body, timeout_s=None)
-
-
-def _given(fields: Mapping[str, Any]) -> Json:
+def given(fields: Mapping[str, Any]) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _model_path(model_uid: str) -> str:
-    return f"/v1/models/{_segment(model_uid)}"
-
-
-def _registrations_path(*names: str) -> str:
-    return "/".join(["/v1/model_registrations", *map(_segment, names)])
-
-
-def _segment(name: str) -> str:
-    if not name.strip("."):  # URL normalisation would turn these into another route
-        raise InvalidRequestError(f"{name!r} is not the name of a model or a request.")
-    return quote(name, safe="", errors="replace")
+def nothing(_: object) -> None:
+    """Reads a reply that only says "done"."""
 
 
 def _not_ours(status: int, content: bytes) -> XinfError:

@@ -5,35 +5,31 @@ from typing import TypeVar
 
 import requests
 
-from xinf.client.calls import Call, EventReader, Json
+from xinf.client.calls import CONNECT_TIMEOUT_S, Call, EventReader, Json
+from xinf.client.credential import Credential
 from xinf.client.endpoint import Endpoint
-from xinf.errors import InvalidRequestError
 
 T = TypeVar("T")
 
-CONNECT_TIMEOUT_S = 10.0
-
 
 class Transport:
-    def __init__(self, endpoint: Endpoint, api_key: str | None) -> None:
+    def __init__(self, endpoint: Endpoint, credential: Credential) -> None:
         self._endpoint = endpoint
+        self._credential = credential
         self._session = requests.Session()
-        self._session.headers["Content-Type"] = "application/json"
-        if api_key:
-            if not (api_key.isascii() and api_key.isprintable()):  # or requests would quote it
-                raise InvalidRequestError("An API key is one line of ASCII.", param="api_key")
-            self._session.headers["Authorization"] = f"Bearer {api_key}"
-            self._session.auth = lambda request: request  # or a ~/.netrc entry would replace it
 
-    def send(self, call: Call[T]) -> T:
-        return self._read(call, self._open(call))
-
-    def send_or_stream(self, call: Call[Json]) -> Json | Generator[Json]:
+    def send(self, call: Call[T]) -> T | Generator[Json | None]:
         """A refused stream raises here, and not when its first chunk is read."""
         response = self._open(call)
         if call.is_streamed and response.status_code == 200:
-            return self._stream(response)
-        return self._read(call, response)
+            stream = self._stream(response)
+            next(stream)
+            return stream
+        with response:
+            try:
+                return call.result(response.status_code, response.content)
+            except requests.RequestException as error:
+                raise self._endpoint.connection_lost() from error
 
     def close(self) -> None:
         self._session.close()
@@ -45,6 +41,9 @@ class Transport:
                 call.method,
                 endpoint.url + call.path,
                 data=call.content(),
+                headers=self._credential.headers(),
+                # With no `auth`, an entry in ~/.netrc would replace the key.
+                auth=(lambda request: request) if self._credential.key else None,
                 stream=True,
                 timeout=(CONNECT_TIMEOUT_S, call.timeout_s),
                 # A proxy's loopback is not ours, whatever HTTP_PROXY says.
@@ -53,20 +52,13 @@ class Transport:
         except (OSError, ValueError) as error:  # the bases of requests' and urllib3's URL errors
             raise endpoint.unreachable(error) from error
 
-    def _read(self, call: Call[T], response: requests.Response) -> T:
-        with response:
-            try:
-                return call.result(response.status_code, response.content)
-            except requests.RequestException as error:
-                raise self._endpoint.connection_lost() from error
-
-    def _stream(self, response: requests.Response) -> Generator[Json]:
+    def _stream(self, response: requests.Response) -> Generator[Json | None]:
         events = EventReader()
         with response:
+            yield None  # for `send`: closing a generator that has not begun would clean nothing up
             try:
-                for line in response.iter_lines(chunk_size=None):
-                    if chunk := events.read(line):
-                        yield chunk
+                for received in response.iter_content(chunk_size=None):
+                    yield from events.feed(received)
             except requests.RequestException as error:
                 raise self._endpoint.connection_lost() from error
         if not events.done:
