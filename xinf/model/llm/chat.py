@@ -10,6 +10,7 @@ class Tool:
     name: str
     description: str = ""
     parameters: Mapping[str, Any] = field(default_factory=dict)  # a JSON schema
+    strict: bool = False  # hold its arguments to the schema, even where the call is not forced
 
 
 @dataclass(frozen=True, slots=True)
