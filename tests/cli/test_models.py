@@ -6,7 +6,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from tests.cli.commands import XINF, complaint, on_terminal, output
 from tests.servers import GPT2, SMOL, free_port
-from xinf.cli.options import split_engine_options
+from xinf.cli.launch_flags import split_engine_options
 
 
 def test_serve_and_launch_typed_back_to_back_serve_a_model_until_it_is_terminated(monkeypatch):

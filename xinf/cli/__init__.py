@@ -6,8 +6,10 @@ import click
 
 from xinf.cli import terminal
 from xinf.cli.keys import keys
+from xinf.cli.logins import login, logout
 from xinf.cli.logs import logs
 from xinf.cli.models import launch, list_models, scale, terminate, workers
+from xinf.cli.offers import engine
 from xinf.cli.serve import serve, supervisor, worker
 from xinf.cli.talk import chat, generate, run
 from xinf.errors import XinfError
@@ -27,13 +29,16 @@ INTERRUPTED = 130  # what a shell reports for a command that Ctrl-C ended
         workers,
         logs,
         keys,
+        login,
+        logout,
+        engine,
         chat,
         generate,
         run,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.version_option(package_name="xinf", message="%(prog)s %(version)s")
+@click.version_option(None, "--version", "-v", package_name="xinf", message="%(prog)s %(version)s")
 def xinf() -> None:
     """Serve many models behind one OpenAI-compatible API."""
 

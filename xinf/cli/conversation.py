@@ -1,8 +1,10 @@
 """Prompts in and streamed replies out, once or in a loop."""
 
 import sys
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, Protocol
 
 from xinf.cli import terminal
@@ -12,8 +14,14 @@ if TYPE_CHECKING:
     from xinf.client import RESTfulChatModelHandle, RESTfulGenerateModelHandle
 
 
+@dataclass(frozen=True, slots=True)
+class Piece:
+    text: str
+    is_reasoning: bool = False
+
+
 class Speaker(Protocol):
-    def reply(self, prompt: str) -> Generator[str]:
+    def reply(self, prompt: str) -> Generator[Piece]:
         """The pieces of the model's reply. Closing the generator stops the model."""
 
     def forget(self) -> None:
@@ -23,24 +31,28 @@ class Speaker(Protocol):
 class Completion:
     """Continues each prompt by itself."""
 
-    def __init__(self, model: "RESTfulGenerateModelHandle", sampling: Mapping[str, Any]) -> None:
+    def __init__(self, model: "RESTfulGenerateModelHandle", config: Mapping[str, Any]) -> None:
         self._model = model
-        self._config = {**sampling, "stream": True}
+        self._config = config
 
-    def reply(self, prompt: str) -> Generator[str]:
-        with closing(self._model.generate(prompt, self._config)) as chunks:
-            for chunk in chunks:
-                yield "".join(choice["text"] for choice in chunk["choices"])
+    def reply(self, prompt: str) -> Generator[Piece]:
+        with closing(_choices(self._model.generate(prompt, self._config))) as choices:
+            for choice in choices:
+                yield Piece(choice["text"])
 
     def forget(self) -> None:
         pass
 
 
 class Chat:
-    """Remembers each exchange that ran to its end."""
+    """Remembers each exchange that ran to its end, without its reasoning."""
 
     def __init__(
-        self, model: "RESTfulChatModelHandle", sampling: Mapping[str, Any], system: str | None
+        self,
+        model: "RESTfulChatModelHandle",
+        config: Mapping[str, Any],
+        system: str | None,
+        enable_thinking: bool | None = None,
     ) -> None:
         if not hasattr(model, "chat"):
             raise InvalidRequestError(
@@ -48,18 +60,23 @@ class Chat:
                 "Use `xinf generate`, or `xinf run` without --system."
             )
         self._model = model
-        self._config = {**sampling, "stream": True}
+        self._config = config
+        self._enable_thinking = enable_thinking
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages = self._opening
 
-    def reply(self, prompt: str) -> Generator[str]:
+    def reply(self, prompt: str) -> Generator[Piece]:
         messages = [*self._messages, {"role": "user", "content": prompt}]
         answer = ""
-        with closing(self._model.chat(messages, generate_config=self._config)) as chunks:
-            for chunk in chunks:
-                piece = "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
-                answer += piece
-                yield piece
+        reply = self._model.chat(messages, None, self._enable_thinking, self._config)
+        with closing(_choices(reply)) as choices:
+            for choice in choices:
+                said = choice["delta"] if "delta" in choice else choice["message"]
+                if reasoning := said.get("reasoning_content"):
+                    yield Piece(reasoning, is_reasoning=True)
+                if content := said.get("content"):
+                    answer += content
+                    yield Piece(content)
         self._messages = [*messages, {"role": "assistant", "content": answer}]
 
     def forget(self) -> None:
@@ -86,6 +103,16 @@ def converse(speaker: Speaker, prompt: str | None) -> None:
             terminal.error(error.message)
 
 
+def _choices(reply: dict[str, Any] | Generator[dict[str, Any]]) -> Generator[dict[str, Any]]:
+    """Those of a whole reply, or of each chunk of a stream."""
+    if isinstance(reply, dict):
+        yield from reply["choices"]
+        return
+    with closing(reply):
+        for chunk in reply:
+            yield from chunk["choices"]
+
+
 def _ask() -> str | None:
     try:
         if sys.stdout.isatty():
@@ -98,12 +125,18 @@ def _ask() -> str | None:
 
 
 def _print_reply(speaker: Speaker, prompt: str) -> None:
+    with closing(speaker.reply(prompt)) as pieces:
+        for is_reasoning, run in groupby(pieces, lambda piece: piece.is_reasoning):
+            _print_run(run, terminal.write_aside if is_reasoning else terminal.write)
+
+
+def _print_run(pieces: Iterable[Piece], write: Callable[[str], None]) -> None:
+    """Ends the line, however the pieces end."""
     last = "\n"
     try:
-        with closing(speaker.reply(prompt)) as pieces:
-            for piece in pieces:
-                terminal.write(piece)
-                last = piece or last
+        for piece in pieces:
+            write(piece.text)
+            last = piece.text or last
     finally:
         if not last.endswith("\n"):
-            terminal.write("\n")
+            write("\n")

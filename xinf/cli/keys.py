@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from xinf import settings
-from xinf.cli import terminal
+from xinf.cli import logins, terminal
 
 if TYPE_CHECKING:
     from xinf.api.keyring import Keyring
@@ -63,9 +63,7 @@ def _open(
     if local and endpoint:
         raise click.UsageError("Give --local or --endpoint, not both.")
     if not local and (endpoint or api_key or os.environ.get("XINF_ENDPOINT")):
-        from xinf.client import RESTfulClient
-
-        client = context.with_resource(RESTfulClient(endpoint, api_key))
+        client = context.with_resource(logins.connect(endpoint, api_key))
         return client, client.base_url
     from xinf.api.keyring import Keyring
 

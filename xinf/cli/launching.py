@@ -48,9 +48,8 @@ def launch(client: RESTfulClient, fields: Mapping[str, Any]) -> str:
     uid = client.launch_model(**for_server(client, fields), wait_ready=False)
     try:
         with _display(uid) as show:
-            while (progress := _progress(client, uid)).stage != "ready":
+            for progress in _follow(client, uid):
                 show(progress)
-                time.sleep(POLL_S)
     except KeyboardInterrupt:
         # Terminating also ends a launch that finished just now, which cancelling would refuse.
         with suppress(NotFoundError):
@@ -61,24 +60,49 @@ def launch(client: RESTfulClient, fields: Mapping[str, Any]) -> str:
 
 
 def for_server(client: RESTfulClient, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """With absolute folders if the server is local, since its working directory is its own."""
-    resolved = {name: value for name, value in fields.items() if value is not None}
-    for name in ("model_name", "model_path") if _is_local(client) else ():
-        with suppress(OSError):  # a name too long for a path is no folder
-            if (value := fields.get(name)) and Path(value).is_dir():
-                resolved[name] = str(Path(value).resolve())
+    """With absolute paths if the server is local, since its working directory is its own."""
+    resolved = dict(fields)
+    if not _is_local(client):
+        return resolved
+    for name in resolved.keys() & {"model_name", "model_path"}:
+        resolved[name] = _absolute(resolved[name])
+    match fields.get("peft_model_config"):
+        case {"lora_list": list(adapters), **rest} if all(isinstance(a, dict) for a in adapters):
+            moved = [each | {"local_path": _absolute(each.get("local_path"))} for each in adapters]
+            resolved["peft_model_config"] = {"lora_list": moved, **rest}
     return resolved
+
+
+def _absolute(name: object) -> object:
+    """A folder's or a GGUF file's whole path. Any other name is the server's to look up."""
+    if isinstance(name, str) and name:
+        path = Path(name)
+        with suppress(OSError):  # a name too long for a path is no folder
+            if path.is_dir():
+                return str(path.resolve())
+            if path.suffix.lower() == ".gguf" and (path.is_file() or name.startswith(".")):
+                return str(path.parent.resolve() / path.name)  # a link's target may have no suffix
+    return name
 
 
 def _is_local(client: RESTfulClient) -> bool:
     return Endpoint.parse(client.base_url).is_local
 
 
-def _progress(client: RESTfulClient, uid: str) -> LaunchProgress:
-    progress = LaunchProgress.model_validate(client.get_launch_model_progress(uid))
-    if progress.stage == "failed":
-        raise LaunchError(progress.error or f"{uid} failed to launch. See the server's log.")
-    return progress
+def _follow(client: RESTfulClient, uid: str) -> Iterator[LaunchProgress]:
+    """Each reading until the model is ready. Names the engine once the launch has a place."""
+    has_named_engine = False
+    while True:
+        progress = LaunchProgress.model_validate(client.get_launch_model_progress(uid))
+        if progress.stage == "failed":
+            raise LaunchError(progress.error or f"{uid} failed to launch. See the server's log.")
+        if progress.model_engine and progress.stage != "pending" and not has_named_engine:
+            terminal.note(f"Engine: {progress.model_engine}. {progress.engine_reason}")
+            has_named_engine = True
+        if progress.stage == "ready":
+            return
+        yield progress
+        time.sleep(POLL_S)
 
 
 @contextmanager

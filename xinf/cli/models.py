@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from xinf.cli import options, terminal
+from xinf.cli import launch_flags, options, terminal
 
 if TYPE_CHECKING:
     from xinf.client import RESTfulClient
@@ -22,30 +22,29 @@ COLUMNS = {
 }
 
 
-@click.command(context_settings=options.OPEN_ENDED)
+@click.command(context_settings=launch_flags.OPEN_ENDED)
 @click.argument("arguments", nargs=-1, metavar="MODEL [--ENGINE-OPTION VALUE]...")
-@options.launch_fields
-@options.placement_fields
+@launch_flags.model
+@launch_flags.placement
 @click.option("--dry-run", is_flag=True, help="Show where it would run, and start nothing.")
 @options.client
 def launch(
-    client: "RESTfulClient", arguments: tuple[str, ...], dry_run: bool, **fields: Any
+    client: "RESTfulClient", arguments: tuple[str, ...], dry_run: bool, **flags: Any
 ) -> None:
     """Launch a model, wait until it is ready, and print its uid.
 
-    MODEL is a catalog name, a hub id or a folder. Any other flag is an engine option, as in
-    --max-num-seqs 8. Ctrl-C cancels the launch.
+    MODEL is a catalog name, a hub id, a folder or a GGUF file. Any other flag is an engine
+    option, as in --max-num-seqs 8. Ctrl-C cancels the launch.
     """
     from xinf.cli import launching
 
-    words, engine_options = options.split_engine_options(arguments)
-    fields["model_name"], words = options.subject(fields["model_name"], words, "MODEL")
+    fields, words = launch_flags.read(arguments, flags)
     options.at_most(0, words)
     launching.wait_for_local_server(client)
     if dry_run:
-        _write_plan(client.plan_launch(**launching.for_server(client, fields | engine_options)))
+        _write_plan(client.plan_launch(**launching.for_server(client, fields)))
     else:
-        terminal.write(launching.launch(client, fields | engine_options) + "\n")
+        terminal.write(launching.launch(client, fields) + "\n")
 
 
 @click.command("list")
@@ -104,7 +103,8 @@ def workers(client: "RESTfulClient", as_json: bool) -> None:
 
 
 def _model_row(model: dict[str, Any]) -> list[str]:
-    ready = sum(replica["stage"] == "ready" for replica in model.get("replicas", ()))
+    heads = [part for part in model.get("replicas", ()) if not part.get("rank")]
+    ready = sum(head["stage"] == "ready" for head in heads)
     shown = model | {"replicas": f"{ready}/{model.get('replica', 1)}"}
     return [_cell(shown.get(field, "")) for field in COLUMNS.values()]
 
@@ -132,6 +132,7 @@ def _write_plan(plan: dict[str, Any]) -> None:
         for replica in plan["replicas"]
     ]
     terminal.write_table([["WORKER", "DEVICE", "MEMORY", "OF WHICH KV"], *rows])
+    terminal.write(f"Engine: {plan['model_engine']}. {plan['engine_reason']}\n")
     if plan["evicts"]:
         terminal.write(f"To make room, these would go to sleep: {', '.join(plan['evicts'])}\n")
 

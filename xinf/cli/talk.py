@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from xinf.cli import options
+from xinf.cli import launch_flags, options
 from xinf.cli.conversation import Chat, Completion, converse
 from xinf.errors import InvalidRequestError
 
@@ -19,30 +19,35 @@ if TYPE_CHECKING:
 @options.model_uid
 @options.system
 @options.sampling
+@options.thinking
+@options.stream
 @options.client
 def chat(
     client: "RESTfulClient",
     arguments: tuple[str, ...],
     model_uid: str | None,
     system: str | None,
-    **sampling: Any,
+    enable_thinking: bool | None,
+    **config: Any,
 ) -> None:
     """Chat with a running model.
 
-    Without PROMPT it reads one from a pipe, or starts a conversation on a terminal.
+    Without PROMPT it reads one from a pipe, or starts a conversation on a terminal. A model's
+    reasoning goes to stderr, so that stdout holds only the answer.
     """
     model_uid, words = options.subject(model_uid, arguments, "UID")
     prompt = _prompt(words)
-    converse(Chat(client.get_model(model_uid), sampling, system), prompt)
+    converse(Chat(client.get_model(model_uid), config, system, enable_thinking), prompt)
 
 
 @click.command()
 @click.argument("arguments", nargs=-1, metavar="UID [PROMPT]")
 @options.model_uid
 @options.sampling
+@options.stream
 @options.client
 def generate(
-    client: "RESTfulClient", arguments: tuple[str, ...], model_uid: str | None, **sampling: Any
+    client: "RESTfulClient", arguments: tuple[str, ...], model_uid: str | None, **config: Any
 ) -> None:
     """Continue a text with a running model.
 
@@ -50,10 +55,10 @@ def generate(
     """
     model_uid, words = options.subject(model_uid, arguments, "UID")
     prompt = _prompt(words)
-    converse(Completion(client.get_model(model_uid), sampling), prompt)
+    converse(Completion(client.get_model(model_uid), config), prompt)
 
 
-@click.command(context_settings=options.OPEN_ENDED)
+@click.command(context_settings=launch_flags.OPEN_ENDED)
 @click.argument("arguments", nargs=-1, metavar="MODEL [PROMPT] [--ENGINE-OPTION VALUE]...")
 @options.system
 @options.sampling
@@ -64,7 +69,7 @@ def generate(
     metavar="PORT",
     help="Serve the model on this port, and after the reply go on until Ctrl-C.",
 )
-@options.launch_fields
+@launch_flags.model
 def run(
     arguments: tuple[str, ...],
     system: str | None,
@@ -72,7 +77,7 @@ def run(
     temperature: float | None,
     seed: int | None,
     port: int | None,
-    **fields: Any,
+    **flags: Any,
 ) -> None:
     """Talk to a model, with no server running.
 
@@ -83,15 +88,14 @@ def run(
     from xinf.cli import launching
     from xinf.cli.private_server import PrivateServer
 
-    words, engine_options = options.split_engine_options(arguments)
-    fields["model_name"], words = options.subject(fields["model_name"], words, "MODEL")
+    fields, words = launch_flags.read(arguments, flags)
     prompt = _prompt(words)
-    sampling = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    config = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "stream": True}
     with PrivateServer(port) as server:
-        uid = launching.launch(server.client, fields | engine_options)
+        uid = launching.launch(server.client, fields)
         model = server.client.get_model(uid)
         as_chat = hasattr(model, "chat") or system is not None
-        converse(Chat(model, sampling, system) if as_chat else Completion(model, sampling), prompt)
+        converse(Chat(model, config, system) if as_chat else Completion(model, config), prompt)
         if port is not None:
             url = server.client.base_url
             server.serve_until_interrupted(f'\nServing "{uid}" at {url}/v1. Ctrl-C stops it.')

@@ -34,6 +34,13 @@ def write_table(rows: Sequence[Sequence[str]]) -> None:
         write("  ".join(map(str.ljust, row, widths)).rstrip() + "\n")
 
 
+def write_aside(text: str) -> None:
+    """Part of a line that is not the result, such as a model's reasoning. Dim on a terminal."""
+    is_styled = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    shown = f"\x1b[2m{printable(text)}\x1b[22m" if is_styled else printable(text)
+    print(shown, end="", file=sys.stderr, flush=True)
+
+
 def note(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 

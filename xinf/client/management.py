@@ -106,11 +106,6 @@ class ServerOperations:
         return Call("POST", "/v1/models?dry_run=true", dict, body, timeout_s=None)
 
     @operation
-    def estimate_model_memory(self, /, **fields: Any) -> Call[Json]:
-        """The memory that a model would need. It downloads no weights."""
-        return Call("POST", "/v1/models/estimate", dict, given(fields), timeout_s=None)
-
-    @operation
     def get_launch_model_progress(self, model_uid: str) -> Call[Json]:
         """The launch's `stage`, `progress` from 0 to 1, bytes downloaded, and `error` if any."""
         return Call("GET", path("/v1/models/{}/progress", model_uid), dict)
