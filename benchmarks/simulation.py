@@ -9,23 +9,32 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from xinf.cluster.state import Assignment, Device, Launch, ReplicaStatus, WorkerReport
+from xinf.cluster.state import Assignment, Device, ReplicaStatus, WorkerReport
 from xinf.cluster.store import Store
 from xinf.cluster.supervisor import Supervisor
 from xinf.cluster.timing import Timing
 from xinf.errors import LaunchError
+from xinf.model.backends import BUILT_IN, Installation
+from xinf.model.download import Survey
 from xinf.model.llm.model import ModelInfo
-from xinf.model.memory import Demand, Footprint
+from xinf.model.spec import ModelSpec
 from xinf.protocol.management import LaunchRequest
 
 GIB = 2**30
 TIMING = Timing(worker_timeout=15, request_wait=60, min_residence=10, eviction_drain=600)
 
 _INFO = ModelInfo(("generate",), context_length=2048, device="cuda", summary="simulated")
+_CONFIG = {  # whose context takes 1 GiB of KV cache
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "hidden_size": 4096,
+    "max_position_embeddings": 2048,
+    "dtype": "bfloat16",
+}
 
 
 class SimulatedWorker:
-    """A model named `sim/N` has N GiB of weights, and can use from 1 to 4 GiB of KV cache."""
+    """A model named `sim/N` takes N GiB once loaded, and from 1 to 4 GiB of KV cache."""
 
     def __init__(self, address: str, gpu_gib: Sequence[int]) -> None:
         self.address = address
@@ -34,6 +43,7 @@ class SimulatedWorker:
         self.busy: set[str] = set()  # the uids whose replicas are slow to drain
         self.broken: set[str] = set()  # the uids that fail to load
         self.is_reachable = True
+        self.engines = {BUILT_IN: Installation()}
         self._gpu_gib = gpu_gib
         self._incarnation = uuid4().hex
         self._version = 0
@@ -50,10 +60,18 @@ class SimulatedWorker:
             self.replicas[replica_id] = replace(replica, stage="draining")
         return self.report()
 
-    async def measure(self, launch: Launch) -> Footprint:
+    async def survey(self, spec: ModelSpec) -> Survey:
         await self._be_reached()
-        demand = Demand(int(launch.spec.name.removeprefix("sim/")) * GIB, GIB, 4 * GIB)
-        return Footprint(demand, demand)
+        gib = int(spec.name.removeprefix("sim/")) - 1  # the engine counts 1 for the process
+        return Survey(_CONFIG, gib * GIB)
+
+    async def refresh(self) -> WorkerReport:
+        await self._be_reached()
+        return self.report()
+
+    async def free_port(self) -> int:
+        await self._be_reached()
+        return 20_000 + len(self.started)
 
     async def logs(self, launch_id: str, lines: int) -> str:
         return ""
@@ -86,7 +104,8 @@ class SimulatedWorker:
         )
         self._version += 1
         host, replicas = self.address.partition(":")[0], tuple(self.replicas.values())
-        return WorkerReport(self.address, self._incarnation, self._version, host, devices, replicas)
+        identity = self.address, self._incarnation, self._version, host
+        return WorkerReport(*identity, devices, replicas, engines=dict(self.engines))
 
     async def _be_reached(self) -> None:
         if not self.is_reachable:
@@ -109,6 +128,7 @@ class Simulation:
         )
 
     async def launch(self, uid: str, weights_gib: int, **fields: Any) -> None:
+        fields = {"max_num_seqs": 4} | fields
         request = LaunchRequest(model_name=f"sim/{weights_gib}", model_uid=uid, **fields)
         await self.supervisor.launch(request, wait_ready=False)
 

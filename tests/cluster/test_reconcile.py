@@ -332,15 +332,15 @@ async def test_a_locked_store_stops_neither_recovery_nor_waking_and_is_caught_up
     assert not sim.supervisor.deployments.find("lazy").is_asleep
 
 
-async def test_a_launch_is_measured_by_any_worker_that_can_and_a_failure_names_one(store):
-    async def fail(launch):
+async def test_a_launch_is_surveyed_by_any_worker_that_can_and_a_failure_names_one(store):
+    async def fail(spec):
         raise LaunchError("The disk is full.")
 
     sim, first, second = cluster(store, 80, 40)
-    first.measure = fail
+    first.survey = fail
     await launch(sim, "m", 1)
     assert running(second) == [("m", "ready")]
-    second.measure = fail
+    second.survey = fail
     await sim.launch("other", 1)
     await sim.advance(2)
     error = (await sim.supervisor.progress("other")).error

@@ -10,38 +10,29 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 from uuid import uuid4
 
 from xinf.cluster.backlog import Backlog
 from xinf.cluster.deployment import Deployment
 from xinf.cluster.deployments import Deployments
-from xinf.cluster.fleet import Fleet, Placed
+from xinf.cluster.fleet import Fleet, WorkerHandle
+from xinf.cluster.groups import Group, groups_in
 from xinf.cluster.placement import Spot
 from xinf.cluster.reconcile import Decision, Plan, Stop, reconcile
 from xinf.cluster.restarts import Crash
-from xinf.cluster.roster import Roster
 from xinf.cluster.state import Assignment, Launch, ReplicaStatus, WorkerReport
 from xinf.cluster.store import Store
+from xinf.cluster.surveyor import Surveyor
 from xinf.cluster.timing import Timing
 from xinf.errors import LaunchError, UnavailableError, XinfError
-from xinf.model.memory import Footprint
+from xinf.model.memory import Node
 
 logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25  # between passes when nothing happens, for the sake of timeouts
 _PAUSE_SECONDS = 2.0  # a longer gap between passes means that this process stood still
 _REST_RATIO = 4  # the loop shares its thread with the API, so it rests this much longer than it ran
-
-
-class WorkerHandle(Protocol):
-    async def start_replica(self, assignment: Assignment) -> WorkerReport: ...
-
-    async def stop_replica(self, replica_id: str, drain_seconds: float) -> WorkerReport: ...
-
-    async def measure(self, launch: Launch) -> Footprint: ...
-
-    async def logs(self, launch_id: str, lines: int) -> str: ...
 
 
 class Controller:
@@ -64,9 +55,10 @@ class Controller:
         self._local_worker = local_worker
         self._remembered = set(store.read("workers"))
         self.fleet = Fleet(timing.worker_timeout, self._remembered, clock())
-        self._ready_since: dict[str, float] = {}  # by replica id
-        self._failed: set[str] = set()  # replica ids, while they are reported
-        self._measuring: dict[Deployment, asyncio.Task[None]] = {}
+        self.surveyor = Surveyor(self.fleet, connect, self.record, self.next_pass, clock)
+        self._ready_since: dict[str, float] = {}  # by group id
+        self._failed: set[str] = set()  # group ids, while any of their parts is reported
+        self._preparing: dict[Deployment, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._has_work = asyncio.Event()
         self._passed = asyncio.Event()
@@ -120,9 +112,9 @@ class Controller:
                 self._lose(replica, f"The worker at {report.address} has stopped answering.")
         self._remember_workers()
         self._backlog.flush_if_due()
-        for deployment, measuring in list(self._measuring.items()):
-            if deployment.ending is not None or measuring.done():
-                self._measuring.pop(deployment).cancel()
+        for deployment, preparing in list(self._preparing.items()):
+            if deployment.ending is not None or preparing.done():
+                self._preparing.pop(deployment).cancel()
         self._observe(now)
         for deployment in self.deployments.all():
             self._advance(deployment, now)
@@ -139,84 +131,40 @@ class Controller:
         ]
         return reconcile(wanted, self.fleet.reports(), self.fleet.troubles())
 
-    async def measure(self, deployment: Deployment) -> Footprint:
-        """Ask the workers that could run it in turn, until one can tell."""
-        deadline = self.clock() + self.timing.worker_timeout
-        shunned: set[str] = set()
-        failures: dict[str, LaunchError] = {}
-        while True:
-            workers = await self._workers_for(deployment, deadline)
-            if (worker := next((each for each in workers if each not in failures), None)) is None:
-                worker, cause = failures.popitem()
-                message = f"{cause.message} (On the worker at {worker}.)"
-                raise LaunchError(message, param=cause.param, code=cause.code)
-            try:
-                call = self.connect(worker).measure(deployment.launch)
-                return await self._while_alive(worker, call)
-            except LaunchError as error:
-                logger.warning("Worker %s could not measure %s: %s", worker, deployment.uid, error)
-                failures[worker], deployment.suspect = error, worker
-            except UnavailableError as error:
-                if self._has_stopped or (worker in shunned and not deployment.is_inherited):
-                    raise
-                shunned.add(worker)
-                self._shun(worker, error)
-
-    async def _workers_for(self, deployment: Deployment, deadline: float) -> list[str]:
-        """Waits for one to join: until `deadline`, or without end for an inherited launch."""
-        while True:
-            roster = Roster(self.fleet.reports(), self.fleet.troubles())
-            constraints = deployment.constraints(self.fleet.addresses)
-            if (error := roster.why_none(constraints)) is None:
-                return roster.workers(constraints)
-            may_join = isinstance(error, UnavailableError) or not self.fleet.is_complete
-            if not (deployment.is_inherited or (may_join and self.clock() < deadline)):
-                raise error
-            await self.next_pass()
-
     def _observe(self, now: float) -> None:
         """Give each deployment its replicas, and note those that are ready, failed or lost."""
         by_launch = {deployment.launch.id: deployment for deployment in self.deployments.all()}
         were_ready = {deployment: deployment.ready for deployment in by_launch.values()}
         for deployment in by_launch.values():
             deployment.replicas, deployment.ready = [], []
-        ready_since, failed, crashes = {}, set(), []
-        for report in self.fleet.reports():
-            for replica in report.replicas:
-                if (owner := by_launch.get(replica.launch_id)) is None:
-                    continue
-                placed = Placed(report.address, replica)
-                owner.replicas.append(placed)
-                if replica.stage == "ready":
-                    owner.ready.append(placed)
-                    ready_since[replica.id] = self._ready_since.get(replica.id, now)
-                elif replica.stage == "failed":
-                    failed.add(replica.id)
-                    if replica.id not in self._failed:
-                        served_seconds = now - self._ready_since.get(replica.id, now)
-                        crashes.append((owner, placed, served_seconds))
+        ready_since, failed, accounted_for, crashes = {}, set(), set(), []
+        for group in groups_in(self.fleet.reports()):
+            if (owner := by_launch.get(group.assignment.launch.id)) is None:
+                continue
+            owner.replicas += group.parts
+            owner.was_placed = True
+            if group.stage == "ready":
+                owner.ready.append(group.head)
+                ready_since[group.id] = self._ready_since.get(group.id, now)
+            elif group.id in self._failed or group.culprit:  # one crash, however many parts follow
+                failed.add(group.id)
+                if group.id not in self._failed:
+                    crashes.append((owner, group, now - self._ready_since.get(group.id, now)))
+            else:
+                continue
+            accounted_for.add(group.head.status.id)
         self._ready_since, self._failed = ready_since, failed
-        accounted_for = ready_since.keys() | failed
         for deployment, earlier in were_ready.items():
-            if deployment.replicas and not deployment.was_placed:
-                self._note_first_placement(deployment)
             if any(placed.status.id not in accounted_for for placed in earlier):
                 deployment.restarts.forgive()  # a healthy replica went, through no fault of its own
-        for owner, placed, served_seconds in crashes:
-            self._note_crash(owner, placed, served_seconds, now)
+        for owner, group, served_seconds in crashes:
+            self._note_crash(owner, group, served_seconds, now)
 
-    def _note_first_placement(self, deployment: Deployment) -> None:
-        """Settle `n_gpu: auto`, so that a model on a GPU never moves to a CPU."""
-        deployment.was_placed, launch = True, deployment.launch
-        if launch.constraints.n_gpu is None:
-            n_gpu = len(deployment.replicas[0].status.assignment.gpus)
-            settled = replace(launch, constraints=replace(launch.constraints, n_gpu=n_gpu))
-            self.deployments.update(deployment, launch=settled)
-
-    def _note_crash(self, owner: Deployment, placed: Placed, served: float, now: float) -> None:
+    def _note_crash(self, owner: Deployment, group: Group, served: float, now: float) -> None:
+        placed = group.culprit or group.head
         replica = placed.status
         error = replica.error or LaunchError("Its worker gave no cause.")
-        self._lose(replica, f"A replica of {owner.uid!r} has failed. {error}")
+        self._lose(group.head.status, f"A replica of {owner.uid!r} has failed. {error}")
         if owner.info is None:
             self.deployments.fail(owner, error)
             return
@@ -228,8 +176,8 @@ class Controller:
     def _advance(self, deployment: Deployment, now: float) -> None:
         """The changes of state that need no placement."""
         if deployment.footprint is None:
-            if deployment not in self._measuring:
-                self._measuring[deployment] = self._in_background(self._measure(deployment))
+            if deployment not in self._preparing:
+                self._preparing[deployment] = self._in_background(self._prepare(deployment))
             return
         if self.fleet.is_complete:
             deployment.may_have_strays = False
@@ -266,53 +214,54 @@ class Controller:
                     self.nudge()
 
     def _order_start(self, launch: Launch, spot: Spot) -> None:
-        assignment = Assignment(uuid4().hex, launch, spot.gpus, spot.reserved_bytes, spot.kv_bytes)
-        self.fleet.begin_start(spot.worker, assignment)
-        self._in_background(self._start(spot.worker, assignment))
+        group_id, hosts = uuid4().hex, [self.fleet.host_of(part.worker) for part in spot.parts]
+        orders = {}
+        for rank, part in enumerate(spot.parts):
+            sizes = part.reserved_bytes, part.kv_bytes
+            order = Assignment(uuid4().hex, launch, part.gpus, *sizes, spot.pin)
+            if spot.followers:
+                node = Node(rank, len(hosts), hosts[rank], hosts[0], head_port=0)
+                order = replace(order, group_id=group_id, node=node)
+            self.fleet.begin_start(part.worker, order)
+            orders[part.worker] = order
+        self._in_background(self._start(orders))
 
-    async def _start(self, worker: str, assignment: Assignment) -> None:
+    async def _start(self, orders: dict[str, Assignment]) -> None:
+        """The head first, which also says at what port the parts will meet."""
+        port = 0
         try:
-            self.record(await self.connect(worker).start_replica(assignment))
-        except XinfError as error:
-            self._shun(worker, error)
+            for worker, order in orders.items():
+                try:
+                    if order.node is not None:
+                        port = port or await self.connect(worker).free_port()
+                        order = replace(order, node=replace(order.node, head_port=port))
+                    self.record(await self.connect(worker).start_replica(order))
+                except XinfError as error:
+                    self.fleet.shun(worker, error.message, self.clock())
+                    return
         finally:
-            self.fleet.end_start(worker, assignment.replica_id)
+            for worker, order in orders.items():
+                self.fleet.end_start(worker, order.replica_id)
 
     async def _stop(self, stop: Stop) -> None:
         seconds = self.timing.eviction_drain if stop.is_graceful else 0.0
         try:
             self.record(await self.connect(stop.worker).stop_replica(stop.replica_id, seconds))
         except XinfError as error:
-            self._shun(stop.worker, error)
+            self.fleet.shun(stop.worker, error.message, self.clock())
             await asyncio.sleep(_PAUSE_SECONDS)  # before it is ordered again
             self.fleet.cancel_stop(stop.worker, stop.replica_id)
 
-    async def _measure(self, deployment: Deployment) -> None:
+    async def _prepare(self, deployment: Deployment) -> None:
         try:
-            footprint = await self.measure(deployment)
+            launch, footprint = await self.surveyor.prepare(deployment)
             deployment.last_placed = self.clock()
-            self.deployments.update(deployment, footprint=footprint)
+            self.deployments.update(deployment, launch=launch, footprint=footprint)
         except XinfError as error:
             if not self._has_stopped:
                 self.deployments.fail(deployment, error)
         finally:
             self.nudge()
-
-    async def _while_alive(self, worker: str, call: Coroutine[Any, Any, Footprint]) -> Footprint:
-        """Measuring may be slow, so only the loss of the worker cuts it short."""
-        task = asyncio.create_task(call)
-        try:
-            while not task.done():
-                if worker not in self.fleet.addresses:
-                    raise UnavailableError(f"The worker at {worker} has stopped answering.")
-                await asyncio.wait([task], timeout=TICK_SECONDS)
-            return task.result()
-        finally:
-            task.cancel()
-
-    def _shun(self, worker: str, error: XinfError) -> None:
-        logger.warning("Worker %s did not take an order: %s", worker, error)
-        self.fleet.shun(worker, error.message, self.clock())
 
     def _lose(self, replica: ReplicaStatus, reason: str) -> None:
         for listener in self.on_replica_lost:

@@ -2,13 +2,20 @@
 
 from collections.abc import Collection
 
+from xinf.cluster.choice import why_not
 from xinf.cluster.deployment import Deployment
 from xinf.cluster.fleet import Placed
 from xinf.cluster.placement import Room
 from xinf.cluster.reconcile import Decision
-from xinf.cluster.state import ReplicaStatus, WorkerReport
+from xinf.cluster.roster import Roster
+from xinf.cluster.state import Launch, ReplicaStatus, WorkerReport
+from xinf.model.backends import all_backends
+from xinf.model.catalog import Family
+from xinf.model.spec import HubRepo, ModelSpec
 from xinf.protocol.management import (
     DeviceDescription,
+    EngineDescription,
+    EngineOffer,
     LaunchPlan,
     LaunchProgress,
     ModelDescription,
@@ -24,6 +31,7 @@ _ON_THE_WAY = ("pending", "downloading", "loading")
 def describe_model(deployment: Deployment) -> ModelDescription:
     launch, spec, info = deployment.launch, deployment.launch.spec, deployment.info
     assert info is not None
+    assert launch.choice is not None
     ready = [placed.status for placed in deployment.ready]
     info = ready[0].info or info if ready else info
     return ModelDescription(
@@ -39,9 +47,12 @@ def describe_model(deployment: Deployment) -> ModelDescription:
         quantization=spec.quantization,
         context_length=info.context_length,
         replica=deployment.replica_count,
+        n_worker=launch.constraints.n_worker,
+        request_limits=launch.request_limits,
         address=ready[0].address if ready else "",
         accelerators=[str(i) for i in sorted({i for r in ready for i in r.assignment.gpus})],
         device=info.device,
+        engine_reason=launch.choice.reason,
         engine_summary=info.summary,
         state=deployment.state,
         error=deployment.problem,
@@ -52,6 +63,14 @@ def describe_model(deployment: Deployment) -> ModelDescription:
 
 
 def describe_progress(deployment: Deployment) -> LaunchProgress:
+    progress = _describe_stage(deployment)
+    if (choice := deployment.launch.choice) is None:
+        return progress
+    engine = {"model_engine": choice.backend.name, "engine_reason": choice.reason}
+    return progress.model_copy(update=engine)
+
+
+def _describe_stage(deployment: Deployment) -> LaunchProgress:
     """That of its slowest replica."""
     replicas = list(map(_describe_replica, deployment.replicas))
     if deployment.state == "failed":
@@ -71,18 +90,45 @@ def describe_progress(deployment: Deployment) -> LaunchProgress:
     )
 
 
-def describe_plan(uid: str, decision: Decision) -> LaunchPlan:
+def describe_plan(launch: Launch, decision: Decision) -> LaunchPlan:
+    assert launch.choice is not None
     replicas = [
         PlannedReplica(
-            worker=spot.worker,
-            gpus=list(spot.gpus),
-            reserved_bytes=spot.reserved_bytes,
-            kv_bytes=spot.kv_bytes,
+            worker=part.worker,
+            gpus=list(part.gpus),
+            reserved_bytes=part.reserved_bytes,
+            kv_bytes=part.kv_bytes,
+            rank=rank,
         )
         for spot in (*decision.now, *decision.later)
+        for rank, part in enumerate(spot.parts)
     ]
-    evicts = [victim.launch.uid for victim in decision.victims]
-    return LaunchPlan(model_uid=uid, replicas=replicas, evicts=evicts)
+    return LaunchPlan(
+        model_uid=launch.uid,
+        model_engine=launch.backend.name,
+        engine_reason=launch.choice.reason,
+        model_format=launch.spec.format,
+        replicas=replicas,
+        evicts=[victim.launch.uid for victim in decision.victims],
+    )
+
+
+def describe_offers(family: Family, reports: Collection[WorkerReport]) -> list[EngineOffer]:
+    roster, name, offers = Roster(reports), family.model_name, []
+    for variant in family.model_specs:
+        source = HubRepo(variant.model_id or name)
+        spec = ModelSpec(name, source, variant.model_format, variant.quantization, family=name)
+        offers += [
+            EngineOffer(
+                model_engine=backend.name,
+                model_format=variant.model_format,
+                model_size_in_billions=variant.model_size_in_billions,
+                quantization=variant.quantization,
+                problem=why_not(backend, spec, roster),
+            )
+            for backend in all_backends()
+        ]
+    return offers
 
 
 def describe_workers(reports: Collection[WorkerReport]) -> list[WorkerDescription]:
@@ -102,6 +148,16 @@ def describe_workers(reports: Collection[WorkerReport]) -> list[WorkerDescriptio
                 )
                 for device in report.devices
             ],
+            engines=[
+                EngineDescription(
+                    name=name,
+                    version=engine.version,
+                    problem=engine.problem,
+                    device_kinds=list(engine.device_kinds),
+                    formats=list(engine.formats),
+                )
+                for name, engine in report.engines.items()
+            ],
             replicas=[_describe_replica(Placed(report.address, r)) for r in report.replicas],
         )
         for report in sorted(reports, key=lambda report: report.address)
@@ -110,9 +166,12 @@ def describe_workers(reports: Collection[WorkerReport]) -> list[WorkerDescriptio
 
 def _describe_replica(placed: Placed) -> ReplicaDescription:
     replica, assignment = placed.status, placed.status.assignment
+    pin = None if assignment.pin is None else assignment.launch.pins[assignment.pin]
     return ReplicaDescription(
         id=replica.id,
         model_uid=assignment.launch.uid,
+        replica_uid=pin.label if pin else None,
+        rank=assignment.rank,
         worker=placed.worker,
         gpus=list(assignment.gpus),
         reserved_bytes=assignment.reserved_bytes,

@@ -7,10 +7,27 @@ and nothing is ordered twice.
 import logging
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from xinf.cluster.state import Assignment, ReplicaStatus, WorkerReport
+from xinf.model.download import Survey
+from xinf.model.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
+
+
+class WorkerHandle(Protocol):
+    async def start_replica(self, assignment: Assignment) -> WorkerReport: ...
+
+    async def stop_replica(self, replica_id: str, drain_seconds: float) -> WorkerReport: ...
+
+    async def survey(self, spec: ModelSpec) -> Survey: ...
+
+    async def refresh(self) -> WorkerReport: ...
+
+    async def free_port(self) -> int: ...
+
+    async def logs(self, launch_id: str, lines: int) -> str: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +61,7 @@ class _Member:
 class Fleet:
     def __init__(self, timeout: float, expected: Collection[str], now: float) -> None:
         """The `expected` workers were there before a restart, and get `timeout` to report."""
-        self._timeout = timeout
+        self.timeout = timeout
         self._members: dict[str, _Member] = {}  # by address
         self._expected = set(expected)
         self._expected_until = now + timeout
@@ -108,8 +125,8 @@ class Fleet:
             if member.report.is_leaving and not member.report.replicas:
                 logger.info("Worker %s has left.", address)
                 del self._members[address]
-            elif now - member.heard > self._timeout:
-                logger.warning("Worker %s is lost: silent for %g s.", address, self._timeout)
+            elif now - member.heard > self.timeout:
+                logger.warning("Worker %s is lost: silent for %g s.", address, self.timeout)
                 yield self._members.pop(address).report
 
     def excuse(self, seconds: float, now: float) -> None:
@@ -117,6 +134,9 @@ class Fleet:
         self._expected_until += seconds
         for member in self._members.values():
             member.heard = min(member.heard + seconds, now)
+
+    def host_of(self, worker: str) -> str:
+        return self._members[worker].report.host
 
     def begin_start(self, worker: str, assignment: Assignment) -> None:
         self._members[worker].starting[assignment.replica_id] = assignment
@@ -141,5 +161,6 @@ class Fleet:
 
     def shun(self, worker: str, trouble: str, now: float) -> None:
         """Give no new replica, for a while, to a worker that did not take an order."""
+        logger.warning("Worker %s did not take an order: %s", worker, trouble)
         if member := self._members.get(worker):
-            member.trouble, member.trouble_until = trouble, now + self._timeout
+            member.trouble, member.trouble_until = trouble, now + self.timeout

@@ -18,6 +18,7 @@ from xinf.errors import LaunchError, XinfError
 from xinf.model.download import fetch
 from xinf.model.llm.model import ModelInfo
 from xinf.model.memory import Grant
+from xinf.model.trust import check_variables
 
 logger = logging.getLogger(__name__)
 
@@ -74,13 +75,13 @@ class Keeper:
             self._update(stage="downloading", bytes_done=done, bytes_total=total)
 
         assignment, launch = self.status.assignment, self._launch
+        check_variables(launch.envs)
         folder = await fetch(launch.spec.source, on_progress)
-        grant = Grant(self._hardware.kind_of(assignment.gpus), assignment.kv_bytes)
         visible_devices = self._hardware.visible_devices(assignment.gpus)
-        order = LoadOrder(launch, folder, settings.cache_dir(), grant, visible_devices)
+        order = LoadOrder(launch, folder, settings.cache_dir(), self._grant(), visible_devices)
         wait = min(_HEARTBEAT_SECONDS, settings.freeze_seconds() / 4)
         self._update(stage="loading")
-        async with self._processes.spawn(self._log) as process:
+        async with self._processes.spawn(self._log, launch.backend.preload, launch.envs) as process:
             self._update(pid=process.pid)
             address, replica = await self._processes.connect(process, assignment.replica_id)
             info = await _load(process, replica, order, wait)
@@ -93,6 +94,19 @@ class Keeper:
                 f"The model's process was stuck: one step had run for {step_seconds:.0f} seconds. "
                 "If its steps are that slow, raise XINF_STUCK_SECONDS."
             )
+
+    def _grant(self) -> Grant:
+        assignment = self.status.assignment
+        kind, gpus = self._hardware.kind_of(assignment.gpus), assignment.gpus
+        sizes = [
+            device.total_bytes
+            for device in self._hardware.devices()
+            if device.kind == kind and device.index in (gpus or (0,))
+        ]
+        if len(sizes) < len(gpus):
+            raise LaunchError(f"One of the GPUs {list(gpus)} has stopped answering.")
+        share = min(assignment.reserved_bytes / len(sizes) / min(sizes), 1.0)
+        return Grant(kind, assignment.kv_bytes, len(gpus), share, assignment.node)
 
     async def _drain(self, replica: Replica) -> None:
         with suppress(XinfError):

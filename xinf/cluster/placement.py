@@ -5,15 +5,16 @@ taken. Workers on one host share its devices, and so those promises.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
+from xinf.cluster.groups import Group
 from xinf.cluster.roster import Roster, abridged
-from xinf.cluster.state import Constraints, Device, ReplicaStatus, WorkerReport
+from xinf.cluster.state import Constraints, Device, Launch, WorkerReport
 from xinf.errors import InvalidRequestError, XinfError
-from xinf.model.memory import Footprint
+from xinf.model.memory import Demand, Footprint
 
 KV_SHARE = 0.25  # of the room that a replica's weights leave; the rest is for later models
 NO_MEMORY = "insufficient_memory"
@@ -29,6 +30,17 @@ class Need:
     constraints: Constraints = field(default_factory=Constraints)
     siblings: tuple["Spot", ...] = ()  # where its other replicas are
     avoid: str | None = None  # a worker to choose last
+    launch: Launch | None = None  # whose engine a worker must be able to run
+    pins: tuple[Constraints, ...] = ()  # each in place of the constraints, for one replica
+
+    def batches(self, count: int) -> Iterator[tuple[int | None, Self, int]]:
+        """The next `count` replicas, as a pin or none, what that asks for, and how many."""
+        held = {sibling.pin for sibling in self.siblings}
+        vacant = [pin for pin in range(len(self.pins)) if pin not in held][:count]
+        for pin in vacant:
+            yield pin, replace(self, constraints=self.pins[pin], pins=()), 1
+        if count > len(vacant):
+            yield None, self, count - len(vacant)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +51,27 @@ class Spot:
     gpus: tuple[int, ...]
     reserved_bytes: int
     kv_bytes: int = 0
+    pin: int | None = None
+    followers: tuple["Spot", ...] = ()  # its other parts, if it spans workers
+
+    @property
+    def parts(self) -> tuple["Spot", ...]:
+        """By rank."""
+        return self, *self.followers
 
     @classmethod
-    def held_by(cls, worker: str, replica: ReplicaStatus) -> Self:
+    def held_by(cls, group: Group) -> Self:
         """What comes free when the replica ends."""
-        assignment = replica.assignment
-        return cls(worker, assignment.gpus, max(assignment.reserved_bytes, replica.used_bytes))
+        head, *followers = (
+            cls(
+                part.worker,
+                part.status.assignment.gpus,
+                max(part.status.assignment.reserved_bytes, part.status.used_bytes),
+                pin=group.assignment.pin,
+            )
+            for part in group.parts
+        )
+        return replace(head, followers=tuple(followers)) if followers else head
 
 
 class Room:
@@ -69,6 +96,7 @@ class Room:
         self._best_cpu: dict[str, int] = {}
         self._best_gpu: dict[str, int] = {}
         self._unranked = set(self._workers)
+        self._unfit: dict[tuple[str, Constraints], dict[str, str]] = {}  # by launch id
 
     def available(self, worker: str, device: Device) -> int:
         host = self._workers[worker].host
@@ -89,7 +117,7 @@ class Room:
         return len(spots) == count
 
     def take(self, spots: Iterable[Spot], sign: int = 1) -> None:
-        for spot in spots:
+        for spot in (part for whole in spots for part in whole.parts):
             self._promise(spot.worker, spot.gpus, sign * spot.reserved_bytes)
             self._unranked.update(self._neighbours[self._workers[spot.worker].host])
 
@@ -104,21 +132,23 @@ class Room:
 
     def refusal(self, uid: str, need: Need, missing: int) -> XinfError:
         """Why `missing` more replicas do not fit, with the numbers."""
-        if error := self._roster.why_none(need.constraints):
+        fitting = self._place(need, missing, kv_share=0)
+        self.release(fitting)
+        _, need, _ = next(replace(need, siblings=(*need.siblings, *fitting)).batches(1))
+        if error := self._roster.why_none(need.constraints, self._unfit_for(need)):
             return error
-        usable = self._roster.workers(need.constraints)
-        count = self._roster.gpu_count(need.constraints)
-        demand = need.footprint.accelerator if count else need.footprint.cpu
+        usable = self._usable(need)
+        count, span = self._roster.gpu_count(need.constraints), need.constraints.n_worker
+        demand = _demand(need, count)
         devices = [(a, d) for a in usable for d in self._roster.devices(a, need.constraints, count)]
         offers = [
             f"{device.kind}:{device.index} of {address} has "
             f"{_size(max(self.available(address, device), 0))} of {_size(device.total_bytes)} left"
             for address, device in sorted(devices, key=lambda pair: -self.available(*pair))
         ]
-        fitting = self._place(need, missing, kv_share=0)
-        self.release(fitting)
         only = f", only for {len(fitting)}" if fitting else ""
         spread = f" over {count} GPUs" if count > 1 else ""
+        spread += f" on each of {span} workers" if span > 1 else ""
         return InvalidRequestError(
             f"There is not enough memory for {missing} more replica{'s' * (missing > 1)} of "
             f"{uid!r}{only}. Each needs {_size(demand.fixed_bytes + demand.min_kv_bytes)}{spread}: "
@@ -130,37 +160,70 @@ class Room:
 
     def _place(self, need: Need, count: int, kv_share: float) -> list[Spot]:
         """Each replica goes to the host with the fewest of its siblings, then to the roomiest."""
-        workers = self._roster.workers(need.constraints)
-        gpu_count = self._roster.gpu_count(need.constraints)
-        best = self._best_gpu if gpu_count else self._best_cpu
-        demand = need.footprint.accelerator if gpu_count else need.footprint.cpu
-        least = (demand.fixed_bytes + demand.min_kv_bytes) // max(gpu_count, 1)
         crowding = _Crowding(self._workers, need.avoid)
         for sibling in need.siblings:
             crowding.add(sibling)
-
         spots: list[Spot] = []
-        while len(spots) < count:
-            while self._unranked:
-                self._rank(self._unranked.pop())
-            workers.sort(key=best.__getitem__, reverse=True)
-            spot = None
-            for address in crowding.ordered(workers):
-                if best[address] >= least and (
-                    spot := self._spot_on(address, need, gpu_count, kv_share, crowding)
-                ):
+        for pin, each, how_many in need.batches(count):
+            workers, gpu_count = self._usable(each), self._roster.gpu_count(each.constraints)
+            circles = self._roster.circles(workers) if each.constraints.n_worker > 1 else [workers]
+            for _ in range(how_many):
+                found = (self._take_one(c, each, gpu_count, kv_share, crowding) for c in circles)
+                if (spot := next(filter(None, found), None)) is None:
                     break
-            if spot is None:
-                break
-            self.take([spot])
-            crowding.add(spot)
-            spots.append(spot)
+                crowding.add(spot)
+                spots.append(spot if pin is None else replace(spot, pin=pin))
         return spots
+
+    def _take_one(
+        self, workers: list[str], need: Need, gpu_count: int, kv_share: float, crowding: "_Crowding"
+    ) -> Spot | None:
+        """Room for all the parts of one replica, each on a worker of its own."""
+        best = self._best_gpu if gpu_count else self._best_cpu
+        demand = _demand(need, gpu_count)
+        least = (demand.fixed_bytes + demand.min_kv_bytes) // max(gpu_count, 1)
+        while self._unranked:
+            self._rank(self._unranked.pop())
+        workers.sort(key=best.__getitem__, reverse=True)
+        parts: list[Spot] = []
+        for address in crowding.ordered(workers):
+            if best[address] >= least and (
+                spot := self._spot_on(address, need, gpu_count, kv_share, crowding)
+            ):
+                self.take([spot])  # at once, as the next worker may share its host
+                parts.append(spot)
+                if len(parts) == need.constraints.n_worker:
+                    return spot if len(parts) == 1 else self._join(parts, demand)
+        self.release(parts)
+        return None
+
+    def _join(self, parts: list[Spot], demand: Demand) -> Spot:
+        """Every part holds its share of every token, so the least KV cache is what all can use."""
+        self.release(parts)
+        kv_bytes = min(part.kv_bytes for part in parts)
+        head, *followers = (
+            Spot(part.worker, part.gpus, demand.fixed_bytes + kv_bytes, kv_bytes) for part in parts
+        )
+        spot = replace(head, followers=tuple(followers))
+        self.take([spot])
+        return spot
+
+    def _usable(self, need: Need) -> list[str]:
+        unfit = self._unfit_for(need)
+        return [each for each in self._roster.workers(need.constraints) if each not in unfit]
+
+    def _unfit_for(self, need: Need) -> dict[str, str]:
+        if (launch := need.launch) is None:
+            return {}
+        if (key := (launch.id, need.constraints)) not in self._unfit:
+            backend = type(launch.backend)
+            self._unfit[key] = self._roster.unfit(backend, launch.spec, need.constraints)
+        return self._unfit[key]
 
     def _spot_on(
         self, worker: str, need: Need, gpu_count: int, kv_share: float, crowding: "_Crowding"
     ) -> Spot | None:
-        demand = need.footprint.accelerator if gpu_count else need.footprint.cpu
+        demand = _demand(need, gpu_count)
         parts = max(gpu_count, 1)  # which share the replica equally
         choices = sorted(
             (crowding.on_gpu[worker, device.index], -room, device.index)
@@ -203,10 +266,11 @@ class _Crowding:
         self.on_gpu: Counter[tuple[str, int]] = Counter()
 
     def add(self, spot: Spot) -> None:
-        host = self._workers[spot.worker].host
-        self._on_host[host] = self._on_host.get(host, 0) + 1
-        self._on_worker[spot.worker] = self._on_worker.get(spot.worker, 0) + 1
-        self.on_gpu.update((spot.worker, index) for index in spot.gpus)
+        for part in spot.parts:
+            host = self._workers[part.worker].host
+            self._on_host[host] = self._on_host.get(host, 0) + 1
+            self._on_worker[part.worker] = self._on_worker.get(part.worker, 0) + 1
+            self.on_gpu.update((part.worker, index) for index in part.gpus)
 
     def ordered(self, workers: list[str]) -> Iterable[str]:
         """The least crowded first, and otherwise as given. Lazy, as the first often fits."""
@@ -219,6 +283,12 @@ class _Crowding:
         yield from (address for *_, address in sorted(crowded) if address != self._avoid)
         if self._avoid in workers:
             yield self._avoid
+
+
+def _demand(need: Need, gpu_count: int) -> Demand:
+    """On each worker."""
+    demand = need.footprint.accelerator if gpu_count else need.footprint.cpu
+    return demand if need.constraints.n_worker == 1 else demand.divided(need.constraints.n_worker)
 
 
 def _size(count: int) -> str:

@@ -9,7 +9,7 @@ import fcntl
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Self, TypeVar
 
@@ -49,14 +49,14 @@ class ModelProcess:
         self._listening = asyncio.create_task(self._read_address())
 
     @classmethod
-    async def start(cls, listen_host: str, host: str) -> Self:
+    async def start(cls, listen_host: str, host: str, envs: Mapping[str, str] = {}) -> Self:
         child = await asyncio.create_subprocess_exec(
             # -P: a random.py in the server's folder is not the standard library's.
             *(sys.executable, "-P", "-m", "xinf.cluster.model_process", listen_host),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            env=os.environ | _ENVIRONMENT,
+            env={**os.environ, **_ENVIRONMENT, **envs},
             start_new_session=True,
         )
         return cls(child, host)
@@ -194,11 +194,16 @@ class ModelProcesses:
         self._hosts = listen_host, host
         self._freeze_seconds = freeze_seconds
         self._spare: ModelProcess | None = None
+        self._spare_modules: tuple[str, ...] = ()
 
     @asynccontextmanager
-    async def spawn(self, log: LaunchLog) -> AsyncIterator[ModelProcess]:
+    async def spawn(
+        self, log: LaunchLog, modules: tuple[str, ...], envs: Mapping[str, str]
+    ) -> AsyncIterator[ModelProcess]:
         """Yields a process, and then kills it. Its silence becomes a `LaunchError` with a cause."""
-        process = await self._take_spare() or await ModelProcess.start(*self._hosts)
+        # Libraries read their variables as they are imported, which a spare has already done.
+        spare = await self._take_spare() if modules == self._spare_modules and not envs else None
+        process = spare or await ModelProcess.start(*self._hosts, envs)
         try:
             process.log_to(log)
             yield process
@@ -214,9 +219,10 @@ class ModelProcesses:
         return address, connect(Replica, address, replica_id, self._freeze_seconds)
 
     async def refill_spare(self, modules: tuple[str, ...]) -> None:
-        if self._spare is not None and self._spare.is_alive:
+        if self._spare is not None and self._spare.is_alive and modules == self._spare_modules:
             return
         await self.drop_spare()
+        self._spare_modules = modules
         spare = self._spare = await ModelProcess.start(*self._hosts)
         with suppress(UnavailableError):  # whoever takes it finds out why
             address = await spare.address(self._freeze_seconds)

@@ -2,15 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from xinf.cluster.groups import ALIVE, Group, groups_in
 from xinf.cluster.placement import Need, Room, Spot
-from xinf.cluster.state import Launch, ReplicaStatus, WorkerReport
+from xinf.cluster.state import Launch, WorkerReport
 from xinf.errors import XinfError
 from xinf.model.memory import Footprint
-
-# The order in which replicas are kept when there are too many. Other stages are on their way out.
-_KEPT_FIRST = {"ready": 0, "loading": 1, "downloading": 2, "pending": 3}
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +23,7 @@ class Wanted:
     avoid: str | None = None  # the worker where it last crashed
     last_used: float | None = None  # `None` if it is never evicted
     is_protected: bool = False  # from eviction, for now
+    may_have_strays: bool = False  # parts on workers that have not reported yet
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,27 +59,26 @@ def reconcile(
 ) -> Plan:
     """The next step towards `wanted`. Where memory is short, earlier launches come first."""
     plan = Plan()
-    counts = {each.launch.id: each.replicas for each in wanted}
-    staying: defaultdict[str, list[tuple[WorkerReport, ReplicaStatus]]] = defaultdict(list)
+    by_id = {each.launch.id: each for each in wanted}
+    staying: defaultdict[str, list[Group]] = defaultdict(list)
     leaving: list[Spot] = []
-    for report in reports:
-        for replica in report.replicas:
-            if replica.launch_id in counts and replica.stage in _KEPT_FIRST:
-                staying[replica.launch_id].append((report, replica))
-                continue
-            leaving.append(Spot.held_by(report.address, replica))
-            if replica.stage == "failed" or replica.launch_id not in counts:
-                plan.stops.append(Stop(report.address, replica.id, is_graceful=False))
+    for group in groups_in(reports):
+        owner = by_id.get(group.assignment.launch.id)
+        if owner and group.stage in ALIVE:
+            staying[owner.launch.id].append(group)
+        elif not (owner and owner.may_have_strays and group.stage == "incomplete"):
+            leaving.append(Spot.held_by(group))
+            if not (owner and group.stage == "draining"):
+                plan.stops.extend(_abrupt_stops(group))
 
     held: dict[str, list[Spot]] = {}
-    for launch_id, count in counts.items():
-        replicas = staying[launch_id]
-        if len(replicas) > count:
-            replicas = _best_first(replicas)
-            for report, replica in replicas[count:]:
-                plan.stops.append(Stop(report.address, replica.id, is_graceful=True))
-                leaving.append(Spot.held_by(report.address, replica))
-        held[launch_id] = [Spot.held_by(r.address, replica) for r, replica in replicas[:count]]
+    for launch_id, each in by_id.items():
+        groups = staying[launch_id]
+        if len(groups) > each.replicas:
+            groups = _best_first(groups, each.replicas, {r.address: r.host for r in reports})
+            plan.stops.extend(map(_graceful_stop, groups[each.replicas :]))
+            leaving += map(Spot.held_by, groups[each.replicas :])
+        held[launch_id] = list(map(Spot.held_by, groups[: each.replicas]))
 
     if short := [w for w in wanted if w.may_start and len(held[w.launch.id]) < w.replicas]:
         placer = _Placer(Room(reports, troubles), wanted, held, leaving)
@@ -91,21 +89,31 @@ def reconcile(
     # In this same plan, or a victim's next request would wake it before it had gone.
     for decision in plan.decisions.values():
         for victim in decision.evictions:
-            for report, replica in staying[victim.launch.id]:
-                plan.stops.append(Stop(report.address, replica.id, is_graceful=True))
+            plan.stops.extend(map(_graceful_stop, staying[victim.launch.id]))
     return plan
 
 
-def _best_first(
-    replicas: list[tuple[WorkerReport, ReplicaStatus]],
-) -> list[tuple[WorkerReport, ReplicaStatus]]:
-    """The furthest along, and among those one from each host before a second from any."""
+def _abrupt_stops(group: Group) -> list[Stop]:
+    return [Stop(part.worker, part.status.id, is_graceful=False) for part in group.parts]
+
+
+def _graceful_stop(group: Group) -> Stop:
+    """The head's requests need the other parts. Once it has gone, they are an incomplete group."""
+    return Stop(group.head.worker, group.head.status.id, is_graceful=True)
+
+
+def _best_first(groups: list[Group], count: int, hosts: Mapping[str, str]) -> list[Group]:
+    """One for each pin that is wanted, the furthest along, and one from each host before more."""
     seen: defaultdict[str, int] = defaultdict(int)
+    vacant = set(range(count))
     ranks = {}
-    for report, replica in sorted(replicas, key=lambda pair: _KEPT_FIRST[pair[1].stage]):
-        seen[report.host] += 1
-        ranks[replica.id] = _KEPT_FIRST[replica.stage], seen[report.host]
-    return sorted(replicas, key=lambda pair: ranks[pair[1].id])
+    for group in sorted(groups, key=lambda group: ALIVE.index(group.stage)):
+        host, pin = hosts[group.head.worker], group.assignment.pin
+        seen[host] += 1
+        claim = 1 if pin is None else 0 if pin in vacant else 2
+        vacant -= {pin}
+        ranks[group.id] = claim, ALIVE.index(group.stage), seen[host]
+    return sorted(groups, key=lambda group: ranks[group.id])
 
 
 class _Placer:
@@ -125,20 +133,21 @@ class _Placer:
     def decide(self, wanted: Wanted) -> Decision:
         launch, held = wanted.launch, self._held[wanted.launch.id]
         missing = wanted.replicas - len(held)
-        need = Need(wanted.footprint, launch.constraints, tuple(held), wanted.avoid)
+        pins = tuple(pin.constraints for pin in launch.pins[: wanted.replicas])
+        need = Need(wanted.footprint, launch.constraints, tuple(held), wanted.avoid, launch, pins)
         now = self._room.place(need, missing)
         if held:  # it must not give way to itself, nor to those who come after it
             self._evictable = [each for each in self._evictable if each is not wanted]
         if len(now) == missing:
             return Decision(now)
 
-        rest = Need(wanted.footprint, launch.constraints, (*held, *now), wanted.avoid)
+        rest = replace(need, siblings=(*held, *now))
         if found := self._make_room(rest, missing - len(now) if wanted.all_or_nothing else 1):
             return self._reserve(Decision(now, *found))
         if wanted.all_or_nothing:
             self._room.release(now)
-            now = []
-        return Decision(now, refusal=self._room.refusal(launch.uid, need, missing - len(now)))
+            now, rest = [], need
+        return Decision(now, refusal=self._room.refusal(launch.uid, rest, missing - len(now)))
 
     def _make_room(self, need: Need, count: int) -> tuple[list[Spot], list[Wanted]] | None:
         """Where `count` replicas will fit, and the least recently used models that must go."""

@@ -1,7 +1,6 @@
 """`xinf worker`: a worker in a process of its own, which joins a supervisor and keeps rejoining."""
 
 import asyncio
-import ipaddress
 import logging
 import signal
 import socket
@@ -14,6 +13,7 @@ from xinf.cluster.actors import EVERY_ADDRESS, SUPERVISOR, WORKER, build_worker,
 from xinf.cluster.joining import join
 from xinf.cluster.key import cluster_key
 from xinf.cluster.logs import configure_logging
+from xinf.cluster.roster import is_loopback
 from xinf.cluster.state import WorkerReport
 from xinf.cluster.supervisor import Supervisor
 from xinf.cluster.transport import connect, create_pool, port_of
@@ -114,16 +114,9 @@ def _own_host(host: str | None, supervisor_address: str) -> str:
         raise XinfError(f"There is no route to {peer_host}: {error.strerror}.") from error
     if host is None or host in EVERY_ADDRESS:
         return routed
-    if _is_loopback(host) and routed != peer[0] and not _is_loopback(routed):
+    if is_loopback(host) and routed != peer[0] and not is_loopback(routed):
         raise XinfError(
             f"The supervisor at {peer_host} cannot reach this worker at {host}. Leave --host "
             f"out, and it listens on {routed}."
         )
     return host
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -2,9 +2,12 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import cache, partial
 
 from xinf.cluster.state import Constraints, Device, WorkerReport
 from xinf.errors import InvalidRequestError, UnavailableError, XinfError
+from xinf.model.backends import Backend, objection
+from xinf.model.spec import ModelSpec
 
 _MOST_LISTED = 4
 
@@ -34,8 +37,27 @@ class Roster:
         allowed = constraints.gpu_idx
         return [device for device in self.gpus(worker) if not allowed or device.index in allowed]
 
-    def why_none(self, constraints: Constraints) -> XinfError | None:
-        """Why no worker will do. An `UnavailableError` may pass by itself."""
+    def equipped(self, constraints: Constraints) -> list[str]:
+        """The workers that have the devices for it, in trouble or not."""
+        count = self.gpu_count(constraints)
+        named = self._named(constraints)
+        return [each for each in named if len(self.devices(each, constraints, count)) >= count]
+
+    def unfit(
+        self, backend: type[Backend], spec: ModelSpec, constraints: Constraints
+    ) -> dict[str, str]:
+        """Why the engine cannot run the model, for each equipped worker where it cannot."""
+        is_cpu = not self.gpu_count(constraints)
+        judge = cache(partial(objection, backend, spec))  # most workers are alike
+        reasons = {}
+        for worker in self.equipped(constraints):
+            kind = "cpu" if is_cpu else self.gpus(worker)[0].kind
+            if reason := judge(kind, self.reports[worker].engines.get(backend.name)):
+                reasons[worker] = reason
+        return reasons
+
+    def why_none(self, constraints: Constraints, unfit: Mapping[str, str] = {}) -> XinfError | None:
+        """Why the workers will not do. An `UnavailableError` may pass by itself."""
         if not self.reports:
             return UnavailableError("The cluster has no worker. Start one with `xinf worker`.")
         if not (named := self._named(constraints)):
@@ -46,10 +68,7 @@ class Roster:
             )
         if not (usable := self.workers(constraints)):
             return UnavailableError(abridged([self._troubles[address] for address in named], " "))
-        count = self.gpu_count(constraints)
-        able = [a for a in named if len(self.devices(a, constraints, count)) >= count]
-        if able and all(address in self._troubles for address in able):
-            return UnavailableError(abridged([self._troubles[address] for address in able], " "))
+        count, able = self.gpu_count(constraints), self.equipped(constraints)
         if not able:
             among = f" among {list(constraints.gpu_idx)}" if constraints.gpu_idx else ""
             offers = [f"{a} has {[gpu.index for gpu in self.gpus(a)] or 'none'}" for a in usable]
@@ -58,7 +77,33 @@ class Roster:
                 f"that: {abridged(offers, '; ')}.",
                 param="gpu_idx" if constraints.gpu_idx else "n_gpu",
             )
+        return self._why_too_few(able, constraints.n_worker, unfit)
+
+    def _why_too_few(
+        self, able: list[str], needed: int, unfit: Mapping[str, str]
+    ) -> XinfError | None:
+        fit = [address for address in able if address not in unfit]
+        reasons = abridged([f"On {address}, {unfit[address]}." for address in unfit], " ")
+        if not fit:
+            message = f"No worker can run its engine. {reasons}"
+            return InvalidRequestError(message, param="model_engine", code="no_usable_engine")
+        if max(map(len, self.circles(fit))) < needed:
+            message = (
+                f"n_worker: each replica needs {needed} workers that can reach one another, and "
+                f"those that can run it are {abridged(fit, ', ')}. {reasons}"
+            )
+            return InvalidRequestError(message.rstrip(), param="n_worker")
+        troubles = [self._troubles[address] for address in fit if address in self._troubles]
+        if len(fit) - len(troubles) < needed:
+            return UnavailableError(abridged(troubles, " "))
         return None
+
+    def circles(self, workers: Iterable[str]) -> tuple[list[str], list[str]]:
+        """Those that can reach one another. One on loopback is out of other hosts' reach."""
+        circles: tuple[list[str], list[str]] = [], []
+        for address in workers:
+            circles[is_loopback(self.reports[address].host)].append(address)
+        return circles
 
     def _named(self, constraints: Constraints) -> list[str]:
         if (name := constraints.worker_ip) is None:
@@ -76,6 +121,10 @@ def or_its_host(constraints: Constraints, addresses: Collection[str]) -> Constra
     if name is None or name in addresses or _host(name) not in map(_host, addresses):
         return constraints
     return replace(constraints, worker_ip=_host(name))
+
+
+def is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
 
 
 def _host(address: str) -> str:

@@ -1,12 +1,13 @@
 """The nouns that the supervisor and the workers exchange."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from xinf.errors import XinfError
-from xinf.model.backends import Backend
+from xinf.model.backends import Backend, Installation
 from xinf.model.llm.model import ModelInfo
+from xinf.model.memory import Node
 from xinf.model.spec import ModelSpec
 from xinf.protocol.management import Stage
 
@@ -15,9 +16,24 @@ from xinf.protocol.management import Stage
 class Constraints:
     """Where a launch's replicas may go."""
 
-    n_gpu: int | None = None  # for each replica. `None` takes one if the cluster has any
+    n_gpu: int | None = None  # on each of its workers. `None` takes one if the cluster has any
     gpu_idx: tuple[int, ...] = ()  # the only GPUs that it may use, on any worker
     worker_ip: str | None = None  # a worker's host, or its whole address
+    n_worker: int = 1  # that each replica spans
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    """A place for one replica alone: an entry of `replica_config`."""
+
+    label: str
+    constraints: Constraints
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    backend: Backend
+    reason: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,12 +43,29 @@ class Launch:
     id: str  # never used twice, unlike the uid
     uid: str
     spec: ModelSpec
-    backend: Backend
     created: int
-    options: Mapping[str, Any] = field(default_factory=dict)  # what the backend was built from
+    engine: str | None = None  # the one that it asked for
+    options: Mapping[str, Any] = field(default_factory=dict)  # what the backend is built from
+    choice: Choice | None = None  # made once, when its files have been surveyed
+    envs: Mapping[str, str] = field(default_factory=dict)  # for its processes
     constraints: Constraints = Constraints()
-    idle_timeout: float | None = None  # `None` pins it in memory
+    pins: tuple[Pin, ...] = ()  # in place of the constraints, for its first replicas
+    idle_timeout: float | None = None  # `None` keeps it in memory
     request_limits: int | None = None  # the most open requests for each replica
+
+    @property
+    def backend(self) -> Backend:
+        assert self.choice is not None, "only a launch whose engine is chosen is placed"
+        return self.choice.backend
+
+    @property
+    def places(self) -> list[Constraints]:
+        """Each of which must suit its engine."""
+        return list(dict.fromkeys(pin.constraints for pin in self.pins)) or [self.constraints]
+
+    def with_places(self, change: Callable[[Constraints], Constraints]) -> Self:
+        pins = tuple(replace(pin, constraints=change(pin.constraints)) for pin in self.pins)
+        return replace(self, constraints=change(self.constraints), pins=pins)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,13 +81,20 @@ class Device:
 
 @dataclass(frozen=True, slots=True)
 class Assignment:
-    """The supervisor's order to run one replica."""
+    """The supervisor's order to run one replica, or one part of it."""
 
     replica_id: str  # also the actor's name, so an old reference never reaches a newer process
     launch: Launch
     gpus: tuple[int, ...]  # the indices of its devices; none means the CPU
     reserved_bytes: int  # over all of its devices, with the KV cache
     kv_bytes: int
+    pin: int | None = None  # an index into the launch's pins
+    group_id: str | None = None  # the same for all parts of a replica that spans workers
+    node: Node | None = None  # which part this is
+
+    @property
+    def rank(self) -> int:
+        return self.node.rank if self.node else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,3 +131,4 @@ class WorkerReport:
     devices: tuple[Device, ...] = ()
     replicas: tuple[ReplicaStatus, ...] = ()
     is_leaving: bool = False  # it is draining, takes no more replicas, and then exits
+    engines: Mapping[str, Installation] = field(default_factory=dict)  # by name

@@ -8,18 +8,20 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from xinf.cluster import descriptions
-from xinf.cluster.controller import Controller, WorkerHandle
+from xinf.cluster import descriptions, launches
+from xinf.cluster.controller import Controller
 from xinf.cluster.deployment import Deployment
+from xinf.cluster.fleet import WorkerHandle
 from xinf.cluster.polling import answers
 from xinf.cluster.reconcile import Decision
 from xinf.cluster.registry import Registry
 from xinf.cluster.state import WorkerReport
 from xinf.cluster.store import Store
 from xinf.cluster.timing import Timing
-from xinf.errors import ConflictError, LaunchError, UnavailableError, XinfError
+from xinf.errors import ConflictError, LaunchError, NotFoundError, UnavailableError, XinfError
 from xinf.model.resolve import resolve
 from xinf.protocol.management import (
+    EngineOffer,
     LaunchPlan,
     LaunchProgress,
     LaunchRequest,
@@ -70,7 +72,7 @@ class Supervisor:
         self.controller.record(report)
 
     async def launch(self, request: LaunchRequest, wait_ready: bool) -> str:
-        deployment = Deployment.from_request(request, resolve(request, self.registry.families))
+        deployment = self._deployment_of(request)
         self.deployments.add(deployment)
         self.controller.nudge()
         while wait_ready and deployment.info is None:
@@ -79,10 +81,10 @@ class Supervisor:
 
     async def dry_run(self, request: LaunchRequest) -> LaunchPlan:
         """What `launch` would do now, or the refusal that it would give."""
-        candidate = Deployment.from_request(request, resolve(request, self.registry.families))
+        candidate = self._deployment_of(request)
         self.deployments.check_free(candidate.uid)
-        candidate.footprint = await self.controller.measure(candidate)
-        return descriptions.describe_plan(candidate.uid, self._try_out(candidate))
+        candidate.launch, candidate.footprint = await self.controller.surveyor.prepare(candidate)
+        return descriptions.describe_plan(candidate.launch, self._try_out(candidate))
 
     async def scale(self, uid: str, count: int, wait_ready: bool) -> None:
         """Also gives a model that has failed another chance."""
@@ -148,6 +150,16 @@ class Supervisor:
     async def workers(self) -> list[WorkerDescription]:
         return descriptions.describe_workers(self.controller.fleet.reports())
 
+    async def engines_for(self, family_name: str) -> list[EngineOffer]:
+        """Which engines can run each variant of a family here, and why the others cannot."""
+        if (family := self.registry.families.get(family_name.lower())) is None:
+            raise NotFoundError(
+                f"There is no family named {family_name!r:.260}. See `xinf registrations`.",
+                param="model_name",
+                code="model_not_found",
+            )
+        return descriptions.describe_offers(family, self.controller.fleet.reports())
+
     async def status(self) -> ClusterStatus:
         models = (
             ModelStatus(
@@ -172,6 +184,10 @@ class Supervisor:
         workers = sorted(report.address for report in self.controller.fleet.reports())
         texts = await answers({worker: read(worker) for worker in workers}, _LOG_SECONDS)
         return {worker: text for worker in workers if (text := texts.get(worker, _SILENT))}
+
+    def _deployment_of(self, request: LaunchRequest) -> Deployment:
+        launch = launches.from_request(request, resolve(request, self.registry.families))
+        return Deployment(launch, len(launch.pins) or request.replica)
 
     def _try_out(self, candidate: Deployment) -> Decision:
         """Plan as if `candidate` were wanted, last in line and in whole."""

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import random
+import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,16 +14,19 @@ from xinf.cluster.hardware import Hardware
 from xinf.cluster.keeper import Keeper
 from xinf.cluster.logs import LaunchLog
 from xinf.cluster.processes import ModelProcesses
-from xinf.cluster.state import Assignment, Launch, ReplicaStatus, WorkerReport
+from xinf.cluster.state import Assignment, ReplicaStatus, WorkerReport
 from xinf.errors import UnavailableError, XinfError
-from xinf.model.backends import all_backends
-from xinf.model.download import survey
-from xinf.model.memory import Footprint
+from xinf.model.backends import BUILT_IN, find_backend, installations
+from xinf.model.download import Survey, survey
+from xinf.model.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 2
 _SPARE_SECONDS = 0.5
+_ENGINE_SECONDS = 2
+# Below the ports that the system hands out, so that one stays free through a long download.
+_MEETING_PORTS = range(20_000, 30_000, 20)  # an engine may also use the next few
 
 
 class Worker:
@@ -39,12 +44,13 @@ class Worker:
         self._incarnation = uuid4().hex
         self._version = 0
         self._keepers: dict[str, Keeper] = {}  # by replica id
+        self._engines = installations()
         self._changed = asyncio.Event()
         self._is_leaving = False
         self._spare_policy = settings.spare_process()
         self._spare_modules: tuple[str, ...] | None = None  # `None` while no spare is wanted
         if self._spare_policy == "always":
-            self._spare_modules = all_backends()[0].preload
+            self._spare_modules = find_backend(BUILT_IN).preload
         settings.stuck_seconds()  # a bad value should stop the worker now, and not a model later
 
     async def run(self) -> None:
@@ -52,6 +58,7 @@ class Worker:
         try:
             async with asyncio.TaskGroup() as loops:
                 loops.create_task(self._keep_reporting())
+                loops.create_task(self._keep_looking_for_engines())
                 loops.create_task(self._keep_a_spare())
         finally:
             await self.leave(drain_seconds=0)
@@ -65,7 +72,8 @@ class Worker:
             keeper = Keeper(assignment, self._processes, self._hardware, self._changed.set)
             keeper.task.add_done_callback(lambda _: self._forget(replica_id))
             self._keepers[replica_id] = keeper
-            if launch.idle_timeout is not None and self._spare_policy != "never":
+            can_use_spare = launch.backend.preload and not launch.envs
+            if launch.idle_timeout is not None and can_use_spare and self._spare_policy != "never":
                 self._spare_modules = launch.backend.preload
         return self.report()
 
@@ -75,9 +83,25 @@ class Worker:
             keeper.stop(drain_seconds)
         return self.report()
 
-    async def measure(self, launch: Launch) -> Footprint:
-        files = await survey(launch.spec.source)
-        return launch.backend.footprint(files.config, files.weight_bytes)
+    async def survey(self, spec: ModelSpec) -> Survey:
+        return await survey(spec.source)
+
+    async def refresh(self) -> WorkerReport:
+        self._engines = await asyncio.to_thread(installations)
+        return self.report()
+
+    async def free_port(self) -> int:
+        """Where the parts of a replica can meet, if its head runs here."""
+        nodes = (keeper.status.assignment.node for keeper in self._keepers.values())
+        promised = {node.head_port for node in nodes if node}
+        host = self._address.rpartition(":")[0]
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        for port in random.sample(_MEETING_PORTS, len(_MEETING_PORTS)):
+            with suppress(OSError), socket.socket(family) as probe:
+                probe.bind((host, port))
+                if port not in promised:
+                    return port
+        raise UnavailableError(f"The worker at {self._address} has no free port for a replica.")
 
     async def logs(self, launch_id: str, lines: int) -> str:
         return await asyncio.to_thread(LaunchLog(settings.logs_dir(), launch_id).tail, lines)
@@ -102,6 +126,7 @@ class Worker:
             devices=self._hardware.devices(),
             replicas=tuple(self._measured(keeper.status) for keeper in self._keepers.values()),
             is_leaving=self._is_leaving,
+            engines=self._engines,
         )
 
     async def _keep_reporting(self) -> None:
@@ -123,6 +148,11 @@ class Worker:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_REPORT_SECONDS):
                     await self._changed.wait()
+
+    async def _keep_looking_for_engines(self) -> None:
+        while True:
+            await asyncio.sleep(_ENGINE_SECONDS)
+            self._engines = await asyncio.to_thread(installations)
 
     async def _keep_a_spare(self) -> None:
         """Its imports take a core for seconds, so they wait until no model is loading."""

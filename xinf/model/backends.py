@@ -11,6 +11,8 @@ from xinf.model.discovery import discover
 from xinf.model.memory import Footprint
 from xinf.model.spec import ModelSpec
 
+BUILT_IN = "Transformers"
+
 
 @dataclass(frozen=True, slots=True)
 class Installation:
@@ -70,23 +72,41 @@ def register_backend(backend: _BackendType) -> _BackendType:
 
 @cache
 def all_backends() -> tuple[type[Backend], ...]:
-    """Best first."""
+    """Best first, for a CPU."""
     discover("register_backend", entry_point_group="xinf.backends")
     return tuple(sorted(_registered.values(), key=lambda backend: -backend.cpu_priority))
 
 
-def choose_backend(spec: ModelSpec, name: str | None) -> type[Backend]:
-    candidates = [b for b in all_backends() if name is None or b.name.lower() == name.lower()]
-    if not candidates:
-        names = ", ".join(backend.name for backend in all_backends())
-        raise InvalidRequestError(
-            f"There is no engine named {name!r}. Choose from {names}.", param="model_engine"
-        )
-    refusals = []
-    for backend in candidates:
-        if (reason := backend.why_not(spec, "cpu", Installation())) is None:
+def find_backend(name: str) -> type[Backend]:
+    for backend in all_backends():
+        if backend.name.lower() == name.lower():
             return backend
-        refusals.append(f"{backend.name}: {reason}.")
+    names = ", ".join(backend.name for backend in all_backends())
     raise InvalidRequestError(
-        f"No engine can run {spec.name}. {' '.join(refusals)}", param="model_engine"
+        f"There is no engine named {name!r}. Choose from {names}.", param="model_engine"
     )
+
+
+def installations() -> dict[str, Installation]:
+    """What this host has now, by engine name."""
+    found = {}
+    for backend in all_backends():
+        try:
+            found[backend.name] = backend.installation()
+        except Exception as error:  # noqa: BLE001 - one broken engine must not hide the others
+            found[backend.name] = Installation(problem=f"looking for it failed: {error}")
+    return found
+
+
+def objection(
+    backend: type[Backend], spec: ModelSpec, device_kind: str, here: Installation | None
+) -> str | None:
+    """Why a host cannot run the model with this engine. `here` is `None` if it lacks the plugin."""
+    if here is None:
+        return "the package that registers it is not installed"
+    reason = here.problem or backend.why_not(spec, device_kind, here)
+    if reason is None and spec.format not in here.formats:
+        reason = f"it reads {', '.join(here.formats)}, not {spec.format}"
+    if reason is None and device_kind not in here.device_kinds:
+        reason = f"this build runs on {', '.join(here.device_kinds)}, not on {device_kind}"
+    return reason and reason.rstrip(".")

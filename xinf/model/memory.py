@@ -25,6 +25,12 @@ class Demand:
         needed = min(tokens * self.kv_bytes_per_token, self.max_kv_bytes)
         return replace(self, min_kv_bytes=max(self.min_kv_bytes, needed))
 
+    def divided(self, parts: int) -> "Demand":
+        """Each worker's share, when a replica spans several."""
+        sizes = self.fixed_bytes, self.min_kv_bytes, self.max_kv_bytes, self.kv_bytes_per_token
+        fixed, least, most, per_token = (-(-size // parts) for size in sizes)
+        return Demand(fixed, least, most, per_token, self.context_length)
+
 
 @dataclass(frozen=True, slots=True)
 class Footprint:

@@ -1,0 +1,59 @@
+"""A replica as the supervisor counts it: one process, or one on each of several workers."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from xinf.cluster.fleet import Placed
+from xinf.cluster.state import Assignment, WorkerReport
+
+# The stages of a part that is not on its way out, from the furthest along.
+ALIVE = ("ready", "loading", "downloading", "pending")
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The parts of one replica that the workers report."""
+
+    id: str
+    parts: tuple[Placed, ...]  # by rank
+    stage: str  # that of its slowest part, or "incomplete", "draining" or "failed"
+
+    @classmethod
+    def of(cls, group_id: str, parts: list[Placed]) -> Self:
+        node = parts[0].status.assignment.node
+        if node is None:
+            return cls(group_id, (parts[0],), parts[0].status.stage)
+        parts = sorted(parts, key=lambda part: part.status.assignment.rank)
+        stages = [part.status.stage for part in parts]
+        stage: str
+        if "failed" in stages or "draining" in stages[1:]:
+            stage = "failed"
+        elif len(parts) < node.count:
+            stage = "incomplete"
+        else:
+            stage = "draining" if "draining" in stages else max(stages, key=ALIVE.index)
+        return cls(group_id, tuple(parts), stage)
+
+    @property
+    def head(self) -> Placed:
+        """The part that takes requests, unless the group is incomplete."""
+        return self.parts[0]
+
+    @property
+    def assignment(self) -> Assignment:
+        return self.head.status.assignment
+
+    @property
+    def culprit(self) -> Placed | None:
+        """A part that has crashed."""
+        return next((part for part in self.parts if part.status.stage == "failed"), None)
+
+
+def groups_in(reports: Iterable[WorkerReport]) -> list[Group]:
+    parts: defaultdict[str, list[Placed]] = defaultdict(list)
+    for report in reports:
+        for replica in report.replicas:
+            parts[replica.assignment.group_id or replica.id].append(Placed(report.address, replica))
+    return [Group.of(group_id, found) for group_id, found in parts.items()]

@@ -1,0 +1,124 @@
+"""From a launch's body to what should run, and from that to what the model's files allow."""
+
+import re
+import time
+from dataclasses import replace
+from uuid import uuid4
+
+from xinf.cluster.choice import candidates
+from xinf.cluster.state import Constraints, Launch, Pin
+from xinf.errors import InvalidRequestError
+from xinf.model.download import Survey
+from xinf.model.memory import Architecture
+from xinf.model.spec import ModelSpec
+from xinf.model.trust import check_variables
+from xinf.protocol.management import LaunchRequest, Placement, is_valid_uid
+
+_CONTEXT_OPTIONS = frozenset({"context_length", "max_model_len", "n_ctx"})
+
+
+def from_request(request: LaunchRequest, spec: ModelSpec) -> Launch:
+    """Refuses at once whatever can be refused without the model's files and the workers."""
+    check_variables(request.envs)
+    uid = request.model_uid or spec.name[:200]
+    if not is_valid_uid(uid):
+        uid = "-".join(re.findall(r"\w+", uid, re.ASCII)) or "model"
+    launch = Launch(
+        uuid4().hex,
+        uid,
+        spec,
+        int(time.time()),
+        request.model_engine,
+        request.engine_options,
+        envs=request.envs,
+        idle_timeout=request.idle_timeout,
+        request_limits=request.request_limits,
+    )
+    device = next((each.device for each in candidates(launch) if each.device), None)
+    if request.replica_config:
+        pins = _pins(request, uid, device)
+        # Replicas that a scale-up adds are like the first, but go anywhere.
+        launch = replace(launch, constraints=Constraints(pins[0].constraints.n_gpu), pins=pins)
+    else:
+        constraints = _constraints(request, request.replica, device)
+        launch = replace(launch, constraints=replace(constraints, n_worker=request.n_worker))
+    candidates(launch)
+    return launch
+
+
+def as_surveyed(launch: Launch, files: Survey) -> Launch:
+    """The files say what format they are in."""
+    spec, options = launch.spec, launch.options
+    if files.format != "pytorch":
+        if spec.family is None and spec.format not in ("pytorch", files.format):
+            raise _other_format(spec, files)
+        is_named = spec.format == files.format and spec.quantization != "none"
+        quantization = spec.quantization if is_named else files.quantization
+        spec = replace(spec, format=files.format, quantization=quantization)
+    elif spec.format != "pytorch" and spec.family is None:
+        raise _other_format(spec, files)
+    if spec.context_length and _CONTEXT_OPTIONS.isdisjoint(options):
+        own = Architecture.from_config(files.config).context_length
+        if own is None or spec.context_length < own:
+            options = {**options, "context_length": spec.context_length}
+    return replace(launch, spec=spec, options=options)
+
+
+def _other_format(spec: ModelSpec, files: Survey) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"model_format: the files of {spec.name} are in the {files.format} format, not "
+        f"{spec.format}. Leave it out.",
+        param="model_format",
+    )
+
+
+def _pins(request: LaunchRequest, uid: str, device: str | None) -> tuple[Pin, ...]:
+    entries = request.replica_config
+    clashes = {
+        "n_gpu": request.n_gpu != "auto",
+        "gpu_idx": bool(request.gpu_idx),
+        "worker_ip": request.worker_ip is not None,
+        "n_worker": request.n_worker > 1,
+        "replica": request.replica not in (1, len(entries)),
+    }
+    if name := next((name for name, does_clash in clashes.items() if does_clash), None):
+        raise InvalidRequestError(
+            f"replica_config: it places {len(entries)} replicas, each on one worker, and {name} "
+            "says otherwise. Give only one of them.",
+            param="replica_config",
+        )
+    pins = tuple(
+        Pin(entry.replica_uid or f"{uid}-{index}", _constraints(entry.devices[0], 1, device))
+        for index, entry in enumerate(entries)
+    )
+    if len({pin.label for pin in pins}) < len(pins):
+        raise InvalidRequestError(
+            "replica_config: each replica needs a replica_uid of its own.", param="replica_config"
+        )
+    return pins
+
+
+def _constraints(asked: Placement, replicas: int, device: str | None) -> Constraints:
+    """One meaning from `n_gpu`, `gpu_idx` and the engine's `device`, which must agree."""
+    n_gpu = None if asked.n_gpu == "auto" else int(asked.n_gpu)
+    gpu_idx = tuple(dict.fromkeys(asked.gpu_idx))
+    if device is not None:
+        kind, _, index = device.partition(":")
+        named = (int(index),) if index else gpu_idx
+        if (n_gpu or gpu_idx) if kind == "cpu" else (n_gpu == 0 or gpu_idx not in ((), named)):
+            raise InvalidRequestError(
+                f"device: {device} contradicts n_gpu or gpu_idx. Give only one of them.",
+                param="device",
+            )
+        gpu_idx = named
+        if n_gpu is None and not gpu_idx:
+            n_gpu = int(kind != "cpu")
+
+    if n_gpu is None and gpu_idx:  # as in Xinference, the replicas share the list between them
+        n_gpu = max(len(gpu_idx) // replicas, 1)
+    if gpu_idx and not 0 < (n_gpu or 0) <= len(gpu_idx):
+        raise InvalidRequestError(
+            f"n_gpu: should be from 1 to {len(gpu_idx)}, the length of gpu_idx, got {n_gpu}.",
+            param="n_gpu",
+        )
+    return Constraints(n_gpu, gpu_idx, asked.worker_ip)
