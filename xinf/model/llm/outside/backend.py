@@ -47,12 +47,13 @@ class OutsideBackend(LLMBackend):
     """A subclass gives `why_not`, `installation`, `command` and `dialect`."""
 
     aliases: ClassVar[Mapping[str, str]] = {}  # other names for its options
+    defaults: ClassVar[Mapping[str, Any]] = {}  # of the common options, where its own differ
     reserved: ClassVar[frozenset[str]] = frozenset()  # its options that a launch may not set
     health_route: ClassVar[str] = "/health"
     process_bytes: ClassVar[int] = 2**30  # what it takes beside the weights and the KV cache
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.options = parse_options(options, self.aliases)
+        self.options = parse_options(options, self.aliases, self.defaults)
         self.device = self.options.device
         self.trust_remote_code = self.options.trust_remote_code
         check_not_reserved(self.options.extra, self.reserved, self.name)
@@ -67,6 +68,10 @@ class OutsideBackend(LLMBackend):
     def read_config(self, path: Path) -> Mapping[str, Any]:
         config: Mapping[str, Any] = json.loads((path / "config.json").read_bytes())
         return config
+
+    def max_running(self, plan: Plan) -> int:
+        """How many requests the child is given at once."""
+        return self.options.max_num_seqs
 
     def bytes_per_value(self, model: Architecture, device_kind: str) -> tuple[int, int]:
         """Of a weight and of a KV value, once loaded."""
@@ -101,7 +106,8 @@ class OutsideBackend(LLMBackend):
         else:
             try:
                 child.wait_until_healthy(self.health_route)
-                engine = OutsideEngine(child, self.dialect(plan, child), self.options)
+                limits = self.max_running(plan), self.options.max_queued_requests
+                engine = OutsideEngine(child, self.dialect(plan, child), *limits)
                 engine.warm_up()
             except BaseException:
                 child.kill()

@@ -18,7 +18,6 @@ from xinf.model.llm.outside.address import HOST, Address
 _RECENT_BYTES = 2**14
 _LINES_IN_AN_ERROR = 20
 _HEALTH_POLL_SECONDS = 0.05
-_CALL_SECONDS = 60
 _OUR_SECRETS = ("XOSCAR_AUTH_KEY", "XINF_API_KEY", "XINF_CLUSTER_KEY")
 
 
@@ -56,7 +55,7 @@ class Child:
                 verify=False,  # there is no TLS, and loading certificates is slow
                 limits=httpx2.Limits(max_keepalive_connections=0),  # one would hold a thread
             ),
-            timeout=_CALL_SECONDS,
+            timeout=None,  # the worker ends a replica that is stuck
             trust_env=False,
         )
         threading.Thread(target=self._watch, name=name, daemon=True).start()

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 from xinf.engine.engine import EngineInfo
 from xinf.engine.request import Request, TokenScore
 from xinf.errors import InvalidRequestError
+from xinf.model.llm.outside.child import Child
+from xinf.model.llm.outside.events import post
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,13 @@ class Dialect(ABC):
     @abstractmethod
     def reader(self, request: Request) -> Reader:
         """Reads this request's events in order, but none that has an "error". It may raise."""
+
+    async def generate(
+        self, child: Child, request: Request, report: Callable[[Progress], bool]
+    ) -> None:
+        """One call to the engine. It hangs up if `report` returns true."""
+        read = self.reader(request)
+        await post(child, self.route, self.body(request), lambda event: report(read(event)))
 
 
 def refusal(engine: str, param: str, why: str) -> InvalidRequestError:

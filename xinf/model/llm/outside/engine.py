@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
+
+import httpx2
 
 from xinf.engine.engine import EngineStats
 from xinf.engine.request import FinishReason, Output, Request, check_request
@@ -13,9 +14,8 @@ from xinf.engine.scheduler import Totals
 from xinf.errors import InvalidRequestError, LaunchError, OverloadedError, UnavailableError
 from xinf.model.llm.outside.answer import Answer
 from xinf.model.llm.outside.child import Child
-from xinf.model.llm.outside.dialect import Dialect
-from xinf.model.llm.outside.events import EngineError, post
-from xinf.model.llm.outside.options import OutsideOptions
+from xinf.model.llm.outside.dialect import Dialect, Progress
+from xinf.model.llm.outside.events import EngineError
 
 logger = logging.getLogger(__name__)
 
@@ -24,13 +24,14 @@ _DYING_SECONDS = 3  # from a broken connection to the exit that explains it
 
 
 class OutsideEngine:
-    """The child has at most `max_num_seqs` requests. The others wait here, oldest first."""
+    """The child has at most `max_running` requests. The others wait here, oldest first."""
 
-    def __init__(self, child: Child, dialect: Dialect, options: OutsideOptions) -> None:
+    def __init__(self, child: Child, dialect: Dialect, max_running: int, max_waiting: int) -> None:
         self.info = dialect.info
         self.child = child
-        self._dialect = dialect
-        self._options = options
+        self.dialect = dialect
+        self._max_running = max_running
+        self._max_waiting = max_waiting
         self._emit: Callable[[list[Output]], None] = lambda _: None
         self._waiting: dict[str, Answer] = {}
         self._running: dict[str, tuple[Answer, asyncio.Task[None]]] = {}
@@ -60,7 +61,7 @@ class OutsideEngine:
                 param="lora_name",
             )
         answer = Answer(request, self.info.context_length)
-        self._dialect.body(answer.remainder())  # for its refusals
+        self.dialect.body(answer.remainder())  # for its refusals
         if self.child.has_ended:
             raise UnavailableError(f"{self.child.name} has died. The model is restarting.")
         if request.id in self._waiting or request.id in self._running:
@@ -68,7 +69,7 @@ class OutsideEngine:
                 f"The request {request.id!r} is still running. Use another id.", param="request_id"
             )
         held = len(self._waiting) + len(self._running)
-        if held >= self._options.max_num_seqs + self._options.max_queued_requests:
+        if held >= self._max_running + self._max_waiting:
             raise OverloadedError(
                 f"The model's queue is full: it holds {held} requests. Try again shortly."
             )
@@ -100,7 +101,7 @@ class OutsideEngine:
 
     def _admit(self) -> None:
         """After the child's death nothing is admitted: what waits can move to another replica."""
-        while self._waiting and len(self._running) < self._options.max_num_seqs:
+        while self._waiting and len(self._running) < self._max_running:
             if self.child.has_ended:
                 return
             answer = self._waiting.pop(next(iter(self._waiting)))
@@ -122,7 +123,7 @@ class OutsideEngine:
                 # The engine stopped at a token that does not end this request.
         except EngineError as error:
             trouble = f"failed: {error}"
-        except OSError as error:
+        except (OSError, httpx2.HTTPError) as error:
             trouble = f"did not answer: {error}"
         except Exception as error:
             logger.exception("Could not read an answer of %s", self.child.name)
@@ -133,17 +134,14 @@ class OutsideEngine:
         return "error", self.child.explain(trouble)
 
     async def _call(self, answer: Answer, on_news: Callable[[Answer], None]) -> None:
-        request = answer.remainder()
-        read = self._dialect.reader(request)
-
-        def on_event(event: Mapping[str, Any]) -> bool:
+        def report(progress: Progress) -> bool:
             # The usage comes last, so hang up only on an engine that goes on generating.
-            was_complete, progress = answer.reason is not None, read(event)
+            was_complete = answer.reason is not None
             answer.add(progress)
             on_news(answer)
             return was_complete and bool(progress.token_ids)
 
-        await post(self.child, self._dialect.route, self._dialect.body(request), on_event)
+        await self.dialect.generate(self.child, answer.remainder(), report)
 
     def _note_news(self, answer: Answer) -> None:
         if answer.request.id in self._running:

@@ -11,7 +11,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from xinf.errors import InvalidRequestError
 from xinf.protocol.body import explain
 
-_Count = Annotated[int, Field(gt=0, lt=2**31)]
+Count = Annotated[int, Field(gt=0, lt=2**31)]
 _NAME = re.compile(r"[a-z][a-z0-9_.]{0,79}")
 _ALIASES = {
     "max_model_len": "context_length",
@@ -23,10 +23,10 @@ _ALIASES = {
 
 @dataclass(frozen=True, slots=True)
 class OutsideOptions:
-    context_length: _Count | None = None
-    max_num_seqs: _Count = 32
-    max_queued_requests: _Count = 256
-    kv_cache_tokens: _Count | None = None
+    context_length: Count | None = None
+    max_num_seqs: Count = 32
+    max_queued_requests: Count = 256
+    kv_cache_tokens: Count | None = None
     adapters: dict[str, str] = field(default_factory=dict)  # a LoRA adapter's path, by its name
     device: Annotated[str, Field(pattern=r"^(cpu|mps|cuda(:\d{1,3})?)$")] | None = None
     trust_remote_code: bool = False
@@ -37,7 +37,9 @@ _OPTIONS = TypeAdapter(OutsideOptions)
 _COMMON = {each.name for each in fields(OutsideOptions)} - {"extra"}
 
 
-def parse_options(given: Mapping[str, Any], aliases: Mapping[str, str]) -> OutsideOptions:
+def parse_options(
+    given: Mapping[str, Any], aliases: Mapping[str, str], defaults: Mapping[str, Any]
+) -> OutsideOptions:
     named: dict[str, Any] = {}
     for spelling, value in given.items():
         name = spelling.replace("-", "_")
@@ -50,6 +52,7 @@ def parse_options(given: Mapping[str, Any], aliases: Mapping[str, str]) -> Outsi
         name = aliases.get(name) or _ALIASES.get(name, name)
         if named.setdefault(name, value) != value:
             raise InvalidRequestError(f"{name}: set twice, to different values.", param=name)
+    named = {**defaults, **named}
     try:
         options = _OPTIONS.validate_python({k: v for k, v in named.items() if k in _COMMON})
     except ValidationError as error:
