@@ -10,6 +10,8 @@ from xinf import errors
 
 CHAT = {"model": "smol", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 COMPLETION = {"model": "smol", "prompt": "Hi", "max_tokens": 1}
+CALL = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
+TOOL = {"type": "function", "function": {"name": "f"}}
 JSON = {"Content-Type": "application/json"}
 
 
@@ -35,8 +37,9 @@ def user(content, **fields):
         ({"messages": CHAT["messages"] * 5000}, "messages"),
         (user(None), "messages[0].content"),
         (user("Hi", role="wizard"), "messages[0].role"),
-        (user("Hi", tool_calls=[{"id": "1"}]), "messages[0].tool_calls"),
-        (user([{"type": "image_url", "image_url": {}}]), "messages[0].content[0].image_url"),
+        (user("Hi", tool_calls=[CALL]), "messages[0].tool_calls"),
+        (user("Hi", tool_call_id="1"), "messages[0].tool_call_id"),
+        (user([{"type": "image_url", "image_url": {}}]), "messages[0].content[0].type"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
@@ -54,11 +57,33 @@ def user(content, **fields):
         ({"logit_bias": {"5": 101}}, "logit_bias.5"),
         ({"logit_bias": {"49152": 1}}, "logit_bias"),
         ({"logit_bias": dict.fromkeys(range(2000), 1)}, "logit_bias"),
-        ({"n": 2}, "n"),
-        ({"logprobs": True}, "logprobs"),
-        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"n": 129}, "n"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function"),
+        ({"tools": [{"type": "custom", "custom": {}}]}, "tools[0].type"),
+        ({"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
+        ({"tools": [TOOL] * 513}, "tools"),
+        ({"tools": [TOOL] * 2}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tool_choice": "always"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": TOOL | {"function": {"name": "g"}}}, "tool_choice"),
+        ({"response_format": {"type": "xml"}}, "response_format.type"),
+        ({"response_format": {"type": ["text"]}}, "response_format.type"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"guided_json": json.loads('{"items":' * 64 + "{}" + "}" * 64)}, "guided_json"),
+        ({"guided_json": {"description": "x" * 2**18}}, "guided_json"),
+        ({"guided_json": {"maximum": float("inf")}}, "guided_json"),
+        ({"guided_json": "{"}, "guided_json"),
+        ({"guided_json": {"type": "colour"}}, "guided_json"),
+        ({"guided_regex": "("}, "guided_regex"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        ({"structured_outputs": {"grammar": "root ::= 'a'"}}, "structured_outputs.grammar"),
+        ({"chat_template_kwargs": "[]"}, "chat_template_kwargs"),
+        ({"continue_final_message": True}, "continue_final_message"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"reasoning_effort": "heroic"}, "reasoning_effort"),
         ({"temprature": 0}, "temprature"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -74,16 +99,33 @@ def test_a_bad_chat_field_is_named(smol, change, param):
     [
         {"prompt": []},
         {"prompt": ""},
-        {"prompt": ["one", "two"]},
-        {"prompt": [1]},
-        {"echo": True},
-        {"logprobs": 0},
+        {"prompt": ["one"] * 129},
+        {"prompt": [49152]},
+        {"prompt": {"text": "one"}},
+        {"max_tokens": 0},
+        {"logprobs": 21},
+        {"best_of": 2},
         {"suffix": "."},
     ],
     ids=str,
 )
 def test_a_bad_completion_field_is_named(smol, change):
     assert [refusal(smol.post("/v1/completions", COMPLETION | change))["param"]] == list(change)
+
+
+@pytest.mark.parametrize(
+    ("change", "param"),
+    [
+        ({"prompt": ["one", 2]}, "prompt[1]"),
+        ({"prompt": [1, "two"]}, "prompt[1]"),
+        ({"prompt": [[1], []]}, "prompt[1]"),
+        ({"prompt": [[1, -1]]}, "prompt[0][1]"),
+        ({"prompt": ["one"] * 65, "n": 2}, "n"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_list_of_prompts_is_blamed_exactly(smol, change, param):
+    assert refusal(smol.post("/v1/completions", COMPLETION | change))["param"] == param
 
 
 @pytest.mark.parametrize(
@@ -168,7 +210,5 @@ def test_an_error_survives_json_and_pickle(kind):
 def test_what_is_not_supported_is_not_called_a_mistake(smol):
     image = user([{"type": "image_url", "image_url": {"url": "data:,"}}])
     assert "support" in refusal(smol.post("/v1/chat/completions", CHAT | image))["message"]
-    tokens = COMPLETION | {"prompt": [1, 2, 3]}
-    assert "token ids" in refusal(smol.post("/v1/completions", tokens))["message"]
     labels = {"prompt_cache_key": "a", "safety_identifier": "b"}
     assert smol.post("/v1/chat/completions", CHAT | labels).ok

@@ -8,8 +8,9 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from xinf import settings
-from xinf.api import joining, keys, models, openai, operations, registrations, workers
+from xinf.api import joining, keys, models, operations, registrations, workers
 from xinf.api.access import Access, allow, error_for
+from xinf.api.dialects import openai
 from xinf.api.drain import Drain
 from xinf.api.guard import Guard
 from xinf.api.keyring import Keyring

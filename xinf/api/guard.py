@@ -29,7 +29,7 @@ class Guard:
             return ANYONE
         if access in (Access.OPEN, Access.CLUSTER):
             return None
-        caller = self._identify(headers.get("authorization", ""))
+        caller = self._identify(headers)
         if access is Access.ADMIN and caller.role != "admin":
             raise PermissionDeniedError(
                 f"This needs an admin key, and {caller.name!r} is an {caller.role} key.",
@@ -37,16 +37,20 @@ class Guard:
             )
         return caller
 
-    def _identify(self, authorization: str) -> Caller:
-        scheme, _, secret = authorization.partition(" ")
-        if scheme.lower() != "bearer" or not secret.strip():
+    def _identify(self, headers: Mapping[str, str]) -> Caller:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        # Anthropic's clients send the second, or both when they have been given both.
+        offers = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        secrets = [offer.strip() for offer in offers if offer.strip()]
+        if not secrets:
             raise AuthenticationError(
                 "This server needs an API key. Set XINF_API_KEY, pass --api-key, or send "
                 "`Authorization: Bearer KEY`.",
                 code="missing_api_key",
             )
-        if caller := self._keyring.identify(secret.strip()):
-            return caller
+        for secret in secrets:
+            if caller := self._keyring.identify(secret):
+                return caller
         raise AuthenticationError(
             "The API key is unknown or revoked. An admin can make one with `xinf keys create`.",
             code="invalid_api_key",

@@ -15,7 +15,7 @@ from xinf.api.routing import state_of
 from xinf.cluster.gateway import Gateway
 from xinf.cluster.link import Generation
 from xinf.errors import XinfError
-from xinf.model.llm.deltas import text_of
+from xinf.model.llm.deltas import Delta
 from xinf.model.llm.generation import Ending, GenerationRequest
 
 _STREAM_HEADERS = [
@@ -24,15 +24,25 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
 
+Json = dict[str, Any]
+
+# For the OpenAPI file. The APIs that xinf follows publish the shapes.
+REPLIES: dict[int | str, Json] = {
+    200: {
+        "description": "The reply, or its events if `stream` is set.",
+        "content": {"text/event-stream": {}},
+    }
+}
+
 
 class Dialect(Protocol):
     """How one API words a reply. All but `whole` return server-sent events."""
 
-    def whole(self, text: str, ending: Ending) -> dict[str, Any]: ...
+    def whole(self, deltas: list[Delta], ending: Ending) -> Json: ...
 
     def opening(self) -> str: ...
 
-    def piece(self, text: str) -> str: ...
+    def events(self, deltas: list[Delta]) -> str: ...
 
     def closing(self, ending: Ending) -> str: ...
 
@@ -42,6 +52,10 @@ class Dialect(Protocol):
 def event(data: object) -> str:
     # ASCII only: some clients split lines at U+2028 and U+0085 too.
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+
+
+def named_event(kind: str, **fields: object) -> str:
+    return f"event: {kind}\n{event({'type': kind, **fields})}"
 
 
 class GenerationResponse(Response):
@@ -73,9 +87,9 @@ class GenerationResponse(Response):
             if self._request.stream:
                 ending = await self._send_events(generation, send)
             else:
-                text = "".join([text_of(deltas) async for deltas in generation])
+                deltas = [delta async for news in generation for delta in news]
                 ending = generation.ending
-                await JSONResponse(self._dialect.whole(text, ending))(scope, receive, send)
+                await JSONResponse(self._dialect.whole(deltas, ending))(scope, receive, send)
         finally:
             generation.close()
             server.ledger.count(entry, ending, admission_seconds)
@@ -99,11 +113,12 @@ class GenerationResponse(Response):
         opening = self._dialect.opening()
         try:
             async for deltas in generation:
-                if text := text_of(deltas):
-                    await write(opening + self._dialect.piece(text))
+                if events := self._dialect.events(deltas):
+                    await write(opening + events)
                     opening = ""
         except XinfError as error:
-            await write(self._dialect.failure(error_for(self._entry.caller, error)), more=False)
+            failure = self._dialect.failure(error_for(self._entry.caller, error))
+            await write(opening + failure, more=False)
             return Ending("error")
         await write(opening + self._dialect.closing(generation.ending), more=False)
         return generation.ending

@@ -1,0 +1,50 @@
+"""The steps in making a `Chat` that are the same in every dialect."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any, Literal
+
+from xinf.errors import InvalidRequestError
+from xinf.model.llm.chat import Message, Tool
+
+ToolChoice = Literal["auto", "none", "required"] | Tool
+
+
+def tool_named(name: str, tools: Sequence[Tool]) -> Tool:
+    for tool in tools:
+        if tool.name == name:
+            return tool
+    raise InvalidRequestError(f"tool_choice: tools has none named {name!r}.", param="tool_choice")
+
+
+def only(names: Iterable[str], tools: Sequence[Tool]) -> tuple[Tool, ...]:
+    return tuple(tool_named(name, tools) for name in dict.fromkeys(names))
+
+
+def thinking_variables(enabled: bool | None, effort: str | None) -> dict[str, Any]:
+    """A template has a switch or a dial, so an effort sets both. Unsaid, each keeps its default."""
+    if enabled is None and effort is not None:
+        enabled = effort != "none"
+    variables = {"enable_thinking": enabled, "reasoning_effort": effort}
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def with_one_system_prompt(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Agents open with several, and most templates have a place for only one."""
+    leading = list(takewhile(lambda message: message.role == "system", messages))
+    text = "\n\n".join(message.content for message in leading if message.content)
+    return (*([Message("system", text)] if text else []), *messages[len(leading) :])
+
+
+def with_named_results(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """The APIs tie a result to its call by id, and some templates by the tool's name."""
+    names: dict[str | None, str] = {}
+    named = []
+    for message in messages:
+        names |= {call.id: call.name for call in message.tool_calls}
+        is_nameless = message.role == "tool" and message.name is None
+        named.append(
+            replace(message, name=names.get(message.tool_call_id)) if is_nameless else message
+        )
+    return tuple(named)
