@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
-from xinf.cluster.link import MAX_UNREAD_CHARS, Generation, ReplicaLink
+from xinf.cluster.link import MAX_UNREAD, Generation, ReplicaLink
 from xinf.cluster.outbox import Outbox
 from xinf.engine.request import SamplingParams
 from xinf.errors import UnavailableError, XinfError
+from xinf.model.llm.deltas import Delta, ScoredToken, Scores, Text
 from xinf.model.llm.generation import Ending, GenerationRequest
 
 pytestmark = pytest.mark.anyio
@@ -40,8 +41,12 @@ class Wire:
         return batch
 
 
+def said(text):
+    return [Delta(0, Text(text))]
+
+
 async def start(link, request_id):
-    generation = Generation(GenerationRequest(request_id, "Hi", SamplingParams()))
+    generation = Generation(GenerationRequest(request_id, ("Hi",), SamplingParams()))
     await link.admit(generation)
     return generation
 
@@ -49,30 +54,35 @@ async def start(link, request_id):
 async def test_a_lost_reply_loses_no_text_and_repeats_none():
     wire = Wire(replies_to_lose=1)
     generation = await start(ReplicaLink(wire), "a")
-    wire.outbox.write("a", "one")
-    assert await anext(generation) == "one"
-    wire.outbox.write("a", " two")
+    wire.outbox.write("a", said("one"))
+    assert await anext(generation) == said("one")
+    wire.outbox.write("a", said(" two"))
     wire.outbox.end("a", Ending("stop"))
-    assert [text async for text in generation] == [" two"]
+    assert [deltas async for deltas in generation] == [said(" two")]
     assert generation.ending.reason == "stop"
 
 
 async def test_a_replica_that_stays_unreachable_fails_its_requests():
     wire = Wire(replies_to_lose=2)
     generation = await start(ReplicaLink(wire), "a")
-    wire.outbox.write("a", "one")
+    wire.outbox.write("a", said("one"))
     with pytest.raises(UnavailableError):
         await anext(generation)
 
 
-async def test_a_client_that_never_reads_is_dropped_and_its_neighbour_is_not():
+@pytest.mark.parametrize(
+    "flood",
+    [Text("x" * MAX_UNREAD), Scores((ScoredToken(b"x", 0, ((b"y", 0),) * 1023),) * 1024)],
+    ids=["text", "scores"],
+)
+async def test_a_client_that_never_reads_is_dropped_and_its_neighbour_is_not(flood):
     wire = Wire()
     link = ReplicaLink(wire)
     stalled, reading = await start(link, "stalled"), await start(link, "reading")
     for _ in range(3):
-        wire.outbox.write("stalled", "x" * MAX_UNREAD_CHARS)
-        wire.outbox.write("reading", "y")
-        assert await anext(reading) == "y"
+        wire.outbox.write("stalled", [Delta(0, flood)])
+        wire.outbox.write("reading", said("y"))
+        assert await anext(reading) == said("y")
     assert await wire.aborted.get() == "stalled"
     await anext(stalled)
     with pytest.raises(XinfError, match="behind"):
@@ -84,16 +94,16 @@ async def test_text_gathers_between_batches_but_first_text_and_endings_do_not_wa
     monkeypatch.setattr("xinf.cluster.outbox.POLL_SECONDS", 3600)
     outbox = Outbox(abort=None)
     outbox.open("a")
-    outbox.write("a", "one")
-    assert (await outbox.poll(0)).texts == {"a": "one"}
+    outbox.write("a", said("one"))
+    assert (await outbox.poll(0)).deltas == {"a": said("one")}
 
     polling = asyncio.create_task(outbox.poll(1))
-    outbox.write("a", " two")
+    outbox.write("a", said(" two"))
     await asyncio.sleep(0)
     assert not polling.done()
     outbox.open("b")
-    outbox.write("b", "first")
-    assert (await polling).texts == {"a": " two", "b": "first"}
+    outbox.write("b", said("first"))
+    assert (await polling).deltas == {"a": said(" two"), "b": said("first")}
 
     outbox.end("a", Ending("stop"))
     assert "a" in (await outbox.poll(2)).endings
@@ -103,7 +113,7 @@ async def test_requests_end_when_their_caller_stops_polling():
     aborted = asyncio.Queue()
     outbox = Outbox(aborted.put_nowait, lease_seconds=0.01)
     outbox.open("a")
-    outbox.write("a", "never collected")
+    outbox.write("a", said("never collected"))
     assert await aborted.get() == "a"
     batch = await outbox.poll(0)
-    assert (batch.texts, batch.endings["a"].reason) == ({}, "error")
+    assert (batch.deltas, batch.endings["a"].reason) == ({}, "error")

@@ -13,7 +13,9 @@ from xinf.cluster.routing import AFFINITY_SLACK, Router
 from xinf.cluster.store import Store
 from xinf.engine.request import SamplingParams
 from xinf.errors import OverloadedError, UnavailableError
-from xinf.model.llm.generation import Ending, GenerationRequest, Message
+from xinf.model.llm.chat import Chat, Message
+from xinf.model.llm.deltas import Delta, Text, text_of
+from xinf.model.llm.generation import Ending, GenerationRequest
 
 pytestmark = pytest.mark.anyio
 
@@ -30,8 +32,8 @@ def test_a_request_goes_to_the_least_loaded_and_ties_take_turns():
 
 def test_a_conversation_stays_with_its_cache_until_that_replica_is_crowded():
     router, opening = Router(), (Message("user", "Once upon a time. " * 10),)
-    assert router.choose("m", opening, {"a": 0, "b": 1}) == "a"
-    longer = (*opening, Message("assistant", "Go on."), Message("user", "The end."))
+    assert router.choose("m", Chat(opening), {"a": 0, "b": 1}) == "a"
+    longer = Chat((*opening, Message("assistant", "Go on."), Message("user", "The end.")))
     assert router.choose("m", longer, {"a": AFFINITY_SLACK, "b": 0}) == "a"
     assert router.choose("m", longer, {"a": AFFINITY_SLACK + 1, "b": 0}) == "b"
 
@@ -49,7 +51,7 @@ class Puppet:
     def __init__(self):
         self.outbox = Outbox(abort=lambda _: None)
         self.request_ids = []
-        self.is_full = self.is_frozen = False
+        self.is_full = self.is_frozen = self.is_dead = False
 
     async def submit(self, caller, request):
         if self.is_frozen:
@@ -59,6 +61,11 @@ class Puppet:
         self.request_ids.append(request.id)
         self.outbox.open(request.id)
 
+    async def tokenize(self, prompt, add_special_tokens):
+        if self.is_dead:
+            raise UnavailableError("It has crashed.")
+        return tuple(prompt.encode())
+
     async def poll(self, caller, cursor):
         return await self.outbox.poll(cursor)
 
@@ -66,7 +73,7 @@ class Puppet:
         self.outbox.end(request_id, Ending("abort"))
 
     def say(self, text, ending=None):
-        self.outbox.write(self.request_ids[-1], text)
+        self.outbox.write(self.request_ids[-1], [Delta(0, Text(text))])
         if ending:
             self.outbox.end(self.request_ids[-1], ending)
 
@@ -81,7 +88,7 @@ class Stage(Simulation):
         self.gateway = Gateway(self.supervisor, doorman, lambda address, _: self.puppets[address])
 
     async def generate(self, uid="m"):
-        request = GenerationRequest(uuid4().hex, "Hi", SamplingParams())
+        request = GenerationRequest(uuid4().hex, ("Hi",), SamplingParams())
         return await self.gateway.generate(uid, request, name="r")
 
     def chosen_first(self):
@@ -108,14 +115,14 @@ async def test_a_request_without_a_token_moves_when_its_replica_is_lost(stage):
     chosen, other = stage.chosen_first()
     await stage.lose(chosen)
     stage.puppets[other].say("Hello", Ending("stop"))
-    assert [text async for text in generation] == ["Hello"]
+    assert [text_of(deltas) async for deltas in generation] == ["Hello"]
 
 
 async def test_a_request_that_has_sent_a_token_fails_and_is_not_repeated(stage):
     generation = await stage.generate()
     chosen, other = stage.chosen_first()
     stage.puppets[chosen].say("Hel")
-    assert await anext(generation) == "Hel"
+    assert text_of(await anext(generation)) == "Hel"
     await stage.lose(chosen)
     with pytest.raises(UnavailableError, match="stopped answering"):
         await anext(generation)
@@ -137,7 +144,7 @@ async def test_a_request_that_waits_for_a_replica_can_be_aborted(stage):
     generation = await stage.generate()
     await stage.lose(*stage.workers)
     assert await stage.gateway.abort("m", "r")
-    assert ([text async for text in generation], generation.ending.reason) == ([], "abort")
+    assert ([deltas async for deltas in generation], generation.ending.reason) == ([], "abort")
     assert stage.supervisor.deployments.find("m").open_requests == 0
 
 
@@ -159,3 +166,32 @@ async def test_a_model_that_has_no_room_to_wake_says_so_at_once(stage):
     await stage.advance(1)
     with pytest.raises(UnavailableError, match="not enough memory"):
         asking.result()
+
+
+async def test_request_limits_count_the_open_requests_of_all_replicas(stage):
+    await stage.launch("limited", 1, replica=2, request_limits=1)
+    await stage.converge()
+    first, _ = await stage.generate("limited"), await stage.generate("limited")
+    with pytest.raises(OverloadedError, match=r"2 open requests .* request_limits"):
+        await stage.generate("limited")
+    first.close()
+    await stage.generate("limited")
+
+
+@pytest.mark.parametrize("dead", ["a:1", "b:1"])
+async def test_tokenizing_passes_over_a_dead_replica(stage, dead):
+    stage.puppets[dead].is_dead = True
+    assert await stage.gateway.tokenize("m", "Hi") == (72, 105)
+
+
+async def test_tokenizing_wakes_a_model_and_lets_it_sleep_again(stage):
+    await stage.launch("sleeper", 3, idle_timeout=1)
+    await stage.advance(3)
+    deployment = stage.supervisor.deployments.find("sleeper")
+    assert not deployment.ready
+    asking = asyncio.create_task(stage.gateway.tokenize("sleeper", "Hi"))
+    await stage.advance(1)
+    await stage.converge()
+    assert await asking == (72, 105)
+    await stage.advance(3)
+    assert not deployment.ready

@@ -8,6 +8,7 @@ import pytest
 from xinf.engine.page_pool import PagePool
 from xinf.engine.request import Request
 from xinf.engine.scheduler import Limits, Scheduler
+from xinf.engine.step import StepResult
 from xinf.errors import InvalidRequestError, OverloadedError
 
 PAGE_SIZE = 4
@@ -53,7 +54,7 @@ class IntegerModel:
             self.num_computed += len(chunk.tokens)
             if chunk.needs_logits:
                 sampled[chunk.sequence_id] = next_token(prefix)
-        return sampled
+        return StepResult(sampled)
 
 
 def make_scheduler(pages=100, seqs=8, budget=64, queue=1000, cache=True):

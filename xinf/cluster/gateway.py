@@ -50,6 +50,7 @@ class Gateway:
     async def generate(self, uid: str, request: GenerationRequest, name: str | None) -> Generation:
         """Returns once a replica has admitted the request. Wakes the model if it sleeps."""
         deployment = self.supervisor.deployments.find(uid)
+        self._check_limit(deployment)
         admit = partial(self._admit, deployment)
         generation = Generation(request, name, admit, on_end=partial(self._release, deployment))
         self._open[uid].add(generation)
@@ -100,6 +101,17 @@ class Gateway:
         }
         answered = await answers(calls, _STATS_SECONDS)
         return {key: answered.get(key) for key in calls}
+
+    def _check_limit(self, deployment: Deployment) -> None:
+        per_replica = deployment.launch.request_limits
+        if per_replica is None:
+            return
+        limit = per_replica * deployment.replica_count
+        if len(self._open.get(deployment.uid, ())) >= limit:
+            raise OverloadedError(
+                f"{deployment.uid} has the {limit} open requests that its request_limits allow. "
+                "Try again shortly."
+            )
 
     async def _ask(self, uid: str, question: Callable[[Replica], Awaitable[T]]) -> T:
         """Put a question that any replica can answer. Meanwhile the model counts as in use."""

@@ -10,20 +10,20 @@ from uuid import uuid4
 from xinf.cluster.outbox import Batch
 from xinf.cluster.replica import Replica
 from xinf.errors import UnavailableError, XinfError
-from xinf.model.llm.deltas import Delta, coalesce, text_of
-from xinf.model.llm.generation import Ending, GenerationRequest
+from xinf.model.llm.deltas import Delta, coalesce, size_of
+from xinf.model.llm.generation import MAX_SCORES, Ending, GenerationRequest
 
-MAX_UNREAD_CHARS = 2**20
+MAX_UNREAD = MAX_SCORES  # characters and log probabilities
 MAX_MOVES = 2  # a request that crashes its replica must not go on to crash all of them
 
 T = TypeVar("T")
 
 
 class Generation:
-    """An admitted request. Iterate for its text; `ending` is set when the iteration ends.
+    """An admitted request. Iterate for its deltas; `ending` is set when the iteration ends.
 
     A slow reader gets fewer and longer pieces, and holds nobody else up. If its replica is lost
-    before any text has come, `move` has another admit it, and the reader never knows.
+    before any delta has come, `move` has another admit it, and the reader never knows.
     """
 
     ending: Ending
@@ -45,6 +45,7 @@ class Generation:
         self._moves_left = MAX_MOVES
         self._moving: asyncio.Task[None] | None = None
         self._unread: list[Delta] = []
+        self._unread_size = 0
         self._outcome: Ending | XinfError | None = None
         self._has_news = asyncio.Event()
 
@@ -60,7 +61,7 @@ class Generation:
                 raise StopAsyncIteration
             self._has_news.clear()
             await self._has_news.wait()
-        deltas, self._unread = self._unread, []
+        deltas, self._unread, self._unread_size = self._unread, [], 0
         return deltas
 
     @property
@@ -88,12 +89,12 @@ class Generation:
 
     def receive(self, deltas: list[Delta]) -> None:
         self._moves_left = 0
-        if len(text_of(self._unread)) > MAX_UNREAD_CHARS:
-            self.finish(
-                XinfError(f"The client fell more than {MAX_UNREAD_CHARS} characters behind.")
-            )
+        if self._unread_size > MAX_UNREAD:
+            behind = f"more than {MAX_UNREAD} characters or log probabilities behind"
+            self.finish(XinfError(f"The client fell {behind}."))
         else:
             coalesce(self._unread, deltas)
+            self._unread_size += size_of(deltas)
             self._has_news.set()
 
     def lose_replica(self, error: XinfError) -> None:

@@ -16,7 +16,7 @@ PACE_SECONDS = 0.05
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """News of many requests, by id. A request's text comes before its ending."""
+    """News of many requests, by id. A request's deltas come before its ending."""
 
     cursor: int
     deltas: dict[str, list[Delta]]
@@ -26,7 +26,7 @@ class Batch:
 class Outbox:
     """Each poll renews a lease. When the lease runs out, the caller's requests are aborted.
 
-    So what waits here is bounded: by one lease of output, joined into one string per request.
+    So what waits here is bounded: by one lease of output, with its text joined up.
     """
 
     def __init__(self, abort: Callable[[str], None], lease_seconds: float = LEASE_SECONDS) -> None:
@@ -34,7 +34,7 @@ class Outbox:
         self._lease_seconds = lease_seconds
         self._loop = asyncio.get_running_loop()
         self._live: set[str] = set()
-        self._unstarted: set[str] = set()  # those of the live that have had no text
+        self._unstarted: set[str] = set()  # those of the live that have had no delta
         self._deltas: dict[str, list[Delta]] = {}
         self._endings: dict[str, Ending] = {}
         self._has_news = asyncio.Event()

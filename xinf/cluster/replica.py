@@ -14,7 +14,7 @@ from xinf.cluster.outbox import Batch, Outbox
 from xinf.cluster.state import Launch
 from xinf.engine.engine import EngineStats
 from xinf.errors import LaunchError, UnavailableError, XinfError
-from xinf.model.llm.backend import LLMBackend
+from xinf.model.llm.backend import LLMBackend, TokenEngine
 from xinf.model.llm.generation import GenerationRequest, Prompt
 from xinf.model.llm.model import LanguageModel, ModelInfo
 from xinf.model.llm.tokenizer import Tokenizer
@@ -35,13 +35,22 @@ class LoadOrder:
     visible_devices: str  # for CUDA_VISIBLE_DEVICES
 
 
+class _Follower:
+    """A later part of a replica that spans workers. Only the first part gets requests."""
+
+    def __init__(self, engine: TokenEngine) -> None:
+        self.info = ModelInfo.of(engine.info, abilities=())
+        self.stats = engine.stats
+        engine.start(lambda _: None)
+
+
 class Replica:
     """The worker always has a call open here, so it learns of a crash at once."""
 
     def __init__(self) -> None:
         self._outboxes: dict[str, Outbox] = {}
         self._importing: asyncio.Task[None] | None = None
-        self._loading: asyncio.Task[LanguageModel] | None = None
+        self._loading: asyncio.Task[LanguageModel | _Follower] | None = None
         self._is_draining = False
 
     def preload(self, modules: Sequence[str]) -> None:
@@ -54,12 +63,12 @@ class Replica:
         if self._loading is None:
             self._loading = asyncio.create_task(_load(order, self._importing))
         await asyncio.wait([self._loading], timeout=wait_seconds)
-        return self._model.info if self._loading.done() else None
+        return self._loaded.info if self._loading.done() else None
 
     async def heartbeat(self, wait_seconds: float) -> float:
         """How long the model's present step has run."""
         await asyncio.sleep(wait_seconds)
-        return self._model.stats().step_seconds
+        return self._loaded.stats().step_seconds
 
     async def drain(self) -> bool:
         """Refuse new requests. True once the others have ended and their output has left."""
@@ -92,12 +101,18 @@ class Replica:
         self._model.abort(request_id)
 
     async def stats(self) -> EngineStats:
-        return self._model.stats()
+        return self._loaded.stats()
+
+    @property
+    def _loaded(self) -> LanguageModel | _Follower:
+        assert self._loading is not None
+        return self._loading.result()
 
     @property
     def _model(self) -> LanguageModel:
-        assert self._loading is not None
-        return self._loading.result()
+        if isinstance(model := self._loaded, _Follower):
+            raise UnavailableError("Only the first part of a replica takes requests.")
+        return model
 
     def _outbox(self, caller: str) -> Outbox:
         if caller not in self._outboxes:
@@ -112,7 +127,9 @@ def _import(modules: Sequence[str]) -> None:
             importlib.import_module(module)
 
 
-async def _load(order: LoadOrder, importing: asyncio.Task[None] | None) -> LanguageModel:
+async def _load(
+    order: LoadOrder, importing: asyncio.Task[None] | None
+) -> LanguageModel | _Follower:
     launch, folder = order.launch, order.folder
     backend, spec = launch.backend, launch.spec
     assert isinstance(backend, LLMBackend)
@@ -126,7 +143,10 @@ async def _load(order: LoadOrder, importing: asyncio.Task[None] | None) -> Langu
     gc.disable()
     try:
         engine = await asyncio.to_thread(backend.load, spec, folder, order.cache_dir, order.grant)
+        if order.grant.node is not None and order.grant.node.rank > 0:
+            return _Follower(engine)
         vocabulary = await asyncio.to_thread(backend.read_vocabulary, folder, engine)
+        tokenizer = await asyncio.to_thread(Tokenizer, vocabulary, spec)
     except XinfError:
         raise
     except Exception as error:
@@ -136,4 +156,4 @@ async def _load(order: LoadOrder, importing: asyncio.Task[None] | None) -> Langu
         gc.enable()
     await asyncio.to_thread(gc.collect)
     gc.freeze()
-    return LanguageModel(spec, Tokenizer(vocabulary, spec), engine)
+    return LanguageModel(spec, tokenizer, engine)

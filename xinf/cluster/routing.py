@@ -44,6 +44,13 @@ class Router:
 
 def _prefixes(uid: str, prompt: Prompt) -> list[int]:
     """Shortest first."""
-    is_chat = isinstance(prompt, Chat)
-    text = "\n".join(each.content for each in prompt.messages) if is_chat else prompt
+    text = _outline(prompt) if isinstance(prompt, Chat) else prompt
     return [hash((uid, text[:length])) for length in _PREFIX_CHARS if length <= len(text)]
+
+
+def _outline(chat: Chat) -> str:
+    """In the order of most templates. An agent's turns may hold nothing but calls."""
+    lines = [tool.name for tool in chat.tools]
+    for message in chat.messages:
+        lines += [message.content, *(call.arguments for call in message.tool_calls)]
+    return "\n".join(lines)

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from xinf.engine.step import Executor, Sampled, Step
+from xinf.engine.step import Executor, Step, StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class SharingExecutor:
         self._num_sequences = 0
         self._recount_at = 0.0
 
-    def __call__(self, step: Step) -> Sampled:
+    def __call__(self, step: Step) -> StepResult:
         self._num_sequences += len(step.admitted) - len(step.released)
         if not self._num_sequences:
             self._share.release()

@@ -4,8 +4,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 
+from xinf.engine.guide import Guide
 from xinf.engine.request import Output, Request, check_request
 from xinf.engine.scheduler import Scheduler
 from xinf.engine.step import Executor, Step
@@ -48,8 +50,11 @@ class Engine:
         self.info = info
         self._scheduler = scheduler
         self._execute = execute
-        self._changed = threading.Condition()  # guards the scheduler and the two fields below
+        # Threads start on demand. With one for each sequence, no grammar waits for another.
+        self._mask_threads = ThreadPoolExecutor(scheduler.limits.max_num_seqs, "mask")
+        self._changed = threading.Condition()  # guards the scheduler and the three fields below
         self._aborted: list[Output] = []
+        self._has_new_mask = False
         self._is_closed = False
         self._step_started: float | None = None
         self._thread: threading.Thread | None = None
@@ -64,7 +69,10 @@ class Engine:
         with self._changed:
             if self._is_closed:
                 raise UnavailableError("The model is stopping.")
-            self._scheduler.add(request)
+            guide = None
+            if request.constraint is not None:
+                guide = Guide(request.constraint, self._mask_threads, self._on_mask)
+            self._scheduler.add(request, guide)
             self._changed.notify()
 
     def abort(self, request_id: str) -> None:
@@ -94,11 +102,20 @@ class Engine:
             self._changed.notify()
         if self._thread:
             self._thread.join()
+        self._mask_threads.shutdown(wait=False, cancel_futures=True)
+
+    def _on_mask(self) -> None:
+        with self._changed:
+            self._has_new_mask = True
+            self._changed.notify()
 
     def _run(self, emit: Emit) -> None:
         while True:
             with self._changed:
                 step = self._scheduler.schedule()
+                if step is None and self._has_new_mask:
+                    step = Step(())  # which only samples, for those whose masks were late
+                self._has_new_mask = False
                 aborted, self._aborted = self._aborted, []
                 if not (step or aborted):
                     if self._is_closed:
@@ -112,7 +129,7 @@ class Engine:
     def _run_step(self, step: Step) -> list[Output]:
         self._step_started = time.monotonic()
         try:
-            sampled = self._execute(step)
+            result = self._execute(step)
         except Exception as error:
             logger.exception("A step failed. Its requests end, and the engine carries on.")
             with self._changed:
@@ -120,4 +137,4 @@ class Engine:
         finally:
             self._step_started = None
         with self._changed:
-            return self._scheduler.complete(step, sampled)
+            return self._scheduler.complete(step, result)

@@ -34,7 +34,8 @@ class PagePool:
 
     def admit(self, sequence: Sequence) -> bool:
         """Give a sequence pages for all its tokens, cached ones first. All or nothing."""
-        hits = self._longest_prefix(sequence.tokens)
+        # A cached page holds no logits, so a prompt that needs scores is computed whole.
+        hits = [] if sequence.owes_prompt_scores else self._longest_prefix(sequence.tokens)
         num_shared = sum(hit.page in self._holders for hit in hits)
         if self.pages_for(len(sequence.tokens)) - num_shared > self.num_pages - self.num_used:
             return False

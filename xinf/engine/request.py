@@ -63,6 +63,7 @@ class Request:
     prompt_logprobs: int | None = None  # the same for the prompt
     constraint: Constraint | None = None
     adapter: str | None = None  # the name of a LoRA adapter
+    shares_prompt: bool = False  # a hint: it is one of several in a row with this prompt
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,10 +4,11 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import count
 
+from xinf.engine.guide import Guide
 from xinf.engine.page_pool import PagePool
-from xinf.engine.request import FinishReason, Output, Request
+from xinf.engine.request import FinishReason, Output, Request, TokenScore
 from xinf.engine.sequence import Sequence
-from xinf.engine.step import Admission, Chunk, Sampled, Step
+from xinf.engine.step import Admission, Chunk, Step, StepResult
 from xinf.errors import InvalidRequestError, OverloadedError
 
 
@@ -17,6 +18,7 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     max_queued_requests: int
+    max_scored_tokens: int = 256  # of prompts, in one step: each takes a row of logits
 
 
 @dataclass(slots=True)
@@ -26,6 +28,17 @@ class Totals:
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
     generated_tokens: int = 0
+
+
+@dataclass(slots=True)
+class _Budget:
+    """What is left of one step."""
+
+    tokens: int
+    scored_tokens: int
+
+    def room_for(self, sequence: Sequence) -> int:
+        return min(self.tokens, self.scored_tokens) if sequence.owes_prompt_scores else self.tokens
 
 
 class Scheduler:
@@ -47,7 +60,7 @@ class Scheduler:
         self._released: list[int] = []
         self._ids = count()
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, guide: Guide | None = None) -> None:
         if request.id in self._by_request_id:
             raise InvalidRequestError(
                 f"The request {request.id!r} is still running. Use another id.", param="request_id"
@@ -60,7 +73,7 @@ class Scheduler:
         max_length = self.limits.context_length
         if request.max_tokens is not None:
             max_length = min(max_length, len(request.prompt) + request.max_tokens)
-        sequence = Sequence(next(self._ids), request, list(request.prompt), max_length)
+        sequence = Sequence(next(self._ids), request, list(request.prompt), max_length, guide)
         self._by_request_id[request.id] = sequence
         self.waiting.append(sequence)
 
@@ -75,41 +88,46 @@ class Scheduler:
         """The next step, or None when nothing can be done until a step returns or a request."""
         chunks: list[Chunk] = []
         admitted: list[Admission] = []
-        budget = self.limits.max_num_batched_tokens
+        budget = _Budget(self.limits.max_num_batched_tokens, self.limits.max_scored_tokens)
         has_room = self._make_room()
         for sequence in self.running:
             has_pages = len(sequence.pages) * self.pool.page_size >= len(sequence.tokens)
-            if not (budget and has_pages):
+            if not (budget.tokens and has_pages):
                 break
-            if sequence.num_unscheduled_tokens:
+            if sequence.num_unscheduled_tokens and budget.room_for(sequence):
                 chunks.append(self._take_chunk(sequence, budget))
-                budget -= len(chunks[-1].tokens)
-        while has_room and budget and (admission := self._admit_next()):
+        while has_room and (admission := self._admit_next(budget)):
             admitted.append(admission)
             chunks.append(self._take_chunk(self.running[-1], budget))
-            budget -= len(chunks[-1].tokens)
         if not (chunks or self._released):
             return None
         released, self._released = tuple(self._released), []
         self.totals.steps += bool(chunks)
         return Step(tuple(chunks), tuple(admitted), released)
 
-    def complete(self, step: Step, sampled: Sampled) -> list[Output]:
-        outputs = []
+    def complete(self, step: Step, result: StepResult) -> list[Output]:
         for chunk in step.chunks:
             sequence = self._with_pages[chunk.sequence_id]
             sequence.num_computed_tokens = chunk.end
             if sequence.is_finished:
                 self._release_when_idle(sequence)
-            elif chunk.needs_logits:
-                outputs.append(self._advance(sequence, sampled.get(sequence.id)))
+            elif chunk.num_scored:
+                sequence.prompt_scores += result.prompt_scores.get(sequence.id, ())
+        outputs = []
+        for sequence_id, error in result.errors.items():
+            if failed := self._running(sequence_id):
+                outputs.append(self._finish(failed, "error", error))
+        for sequence_id, token in result.tokens.items():
+            # One that was preempted while it waited for its mask will be sampled again.
+            if (ready := self._running(sequence_id)) and ready.is_computed:
+                outputs.append(self._advance(ready, token, result.scores.get(sequence_id)))
         return outputs
 
     def fail(self, step: Step, error: str) -> list[Output]:
         """End every running request: any of them may share a page that the step left unwritten."""
         self.pool.forget_prefixes()
-        outputs = [self._finish(sequence, "error", error=error) for sequence in list(self.running)]
-        return outputs + self.complete(step, {})
+        outputs = [self._finish(sequence, "error", error) for sequence in list(self.running)]
+        return outputs + self.complete(step, StepResult())
 
     def _make_room(self) -> bool:
         """Give running sequences their next pages, preempting the youngest. False if short."""
@@ -126,49 +144,71 @@ class Scheduler:
                     return False
         return len(self.running) == num_running
 
-    def _admit_next(self) -> Admission | None:
+    def _running(self, sequence_id: int) -> Sequence | None:
+        sequence = self._with_pages.get(sequence_id)
+        return None if sequence is None or sequence.is_finished else sequence
+
+    def _admit_next(self, budget: _Budget) -> Admission | None:
         if not self.waiting or len(self.running) >= self.limits.max_num_seqs:
             return None
-        if not self.pool.admit(self.waiting[0]):
+        if not (budget.room_for(self.waiting[0]) and self.pool.admit(self.waiting[0])):
             return None
         sequence = self.waiting.popleft()
         self.running.append(sequence)
         self._with_pages[sequence.id] = sequence
-        prompt = sequence.request.prompt
+        sequence.prompt_scores.clear()  # after a preemption it starts over
+        request = sequence.request
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
-            self.totals.prompt_tokens += len(prompt)
+            self.totals.prompt_tokens += len(request.prompt)
             self.totals.cached_prompt_tokens += sequence.num_cached_tokens
-        generated = tuple(sequence.tokens[len(prompt) :])
-        return Admission(sequence.id, sequence.request.sampling, prompt, generated)
+        return Admission(
+            sequence_id=sequence.id,
+            sampling=request.sampling,
+            prompt=request.prompt,
+            generated=tuple(sequence.tokens[len(request.prompt) :]),
+            logprobs=request.logprobs,
+            prompt_logprobs=request.prompt_logprobs if sequence.owes_prompt_scores else None,
+            guide=sequence.guide,
+            shares_prompt=request.shares_prompt,
+        )
 
-    def _take_chunk(self, sequence: Sequence, budget: int) -> Chunk:
-        start = sequence.num_scheduled_tokens
-        end = sequence.num_scheduled_tokens = min(len(sequence.tokens), start + budget)
+    def _take_chunk(self, sequence: Sequence, budget: _Budget) -> Chunk:
+        start, length = sequence.num_scheduled_tokens, len(sequence.tokens)
+        end = sequence.num_scheduled_tokens = min(length, start + budget.room_for(sequence))
+        num_scored = min(end, length - 1) - start if sequence.owes_prompt_scores else 0
+        budget.tokens -= end - start
+        budget.scored_tokens -= num_scored
         self.pool.publish(sequence)
         return Chunk(
             sequence_id=sequence.id,
             tokens=tuple(sequence.tokens[start:end]),
             start=start,
             pages=tuple(sequence.pages[: self.pool.pages_for(end)]),
-            needs_logits=end == len(sequence.tokens),
+            needs_logits=end == length,
+            num_scored=num_scored,
         )
 
-    def _advance(self, sequence: Sequence, token: int | None) -> Output:
-        if token is None:
-            return self._finish(sequence, "error", error="The model's logits were not finite.")
+    def _advance(self, sequence: Sequence, token: int, score: TokenScore | None) -> Output:
         self.totals.generated_tokens += 1
+        prompt_scores = tuple(sequence.prompt_scores)
+        sequence.prompt_scores.clear()
         if reason := sequence.append(token):
-            return self._finish(sequence, reason, (token,))
-        return Output(sequence.request.id, (token,), None, sequence.num_cached_tokens or 0)
+            self._retire(sequence)
+        return Output(
+            request_id=sequence.request.id,
+            token_ids=(token,),
+            finish_reason=reason,
+            num_cached_tokens=sequence.num_cached_tokens or 0,
+            scores=() if score is None else (score,),
+            prompt_scores=prompt_scores,
+        )
 
-    def _finish(
-        self,
-        sequence: Sequence,
-        reason: FinishReason,
-        tokens: tuple[int, ...] = (),
-        error: str | None = None,
-    ) -> Output:
+    def _finish(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> Output:
+        self._retire(sequence)
+        return Output(sequence.request.id, (), reason, sequence.num_cached_tokens or 0, error)
+
+    def _retire(self, sequence: Sequence) -> None:
         sequence.is_finished = True
         del self._by_request_id[sequence.request.id]
         if sequence.id in self._with_pages:
@@ -176,7 +216,6 @@ class Scheduler:
             self._release_when_idle(sequence)
         else:
             self.waiting.remove(sequence)
-        return Output(sequence.request.id, tokens, reason, sequence.num_cached_tokens or 0, error)
 
     def _release_when_idle(self, sequence: Sequence) -> None:
         if not sequence.is_in_flight:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from xinf.engine.request import FinishReason, Request
+from xinf.engine.guide import Guide
+from xinf.engine.request import FinishReason, Request, TokenScore
 
 
 @dataclass(eq=False, slots=True)
@@ -13,11 +14,13 @@ class Sequence:
     request: Request
     tokens: list[int]
     max_length: int
+    guide: Guide | None = None
     num_scheduled_tokens: int = 0  # computed, or in a step that has not returned
     num_computed_tokens: int = 0
     num_cached_tokens: int | None = None  # prefix hits at the first admission
     pages: list[int] = field(default_factory=list)
     prefixes: list[int] = field(default_factory=list)  # the prefix id up to each full page
+    prompt_scores: list[TokenScore] = field(default_factory=list)  # until its first output
     is_finished: bool = False
 
     @property
@@ -28,9 +31,22 @@ class Sequence:
     def is_in_flight(self) -> bool:
         return self.num_scheduled_tokens > self.num_computed_tokens
 
+    @property
+    def is_computed(self) -> bool:
+        return self.num_computed_tokens == len(self.tokens)
+
+    @property
+    def owes_prompt_scores(self) -> bool:
+        request = self.request
+        return request.prompt_logprobs is not None and len(self.tokens) == len(request.prompt)
+
     def append(self, token: int) -> FinishReason | None:
         """Add a sampled token, and say why the sequence ends there if it does."""
         self.tokens.append(token)
         if token in self.request.stop_token_ids:
             return "stop"
-        return "length" if len(self.tokens) >= self.max_length else None
+        if len(self.tokens) >= self.max_length:
+            return "length"
+        if self.guide is not None:
+            self.guide.advance(token)
+        return None

@@ -1,9 +1,10 @@
 """The scheduler's one message to whatever runs the model."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from xinf.engine.request import SamplingParams
+from xinf.engine.guide import Guide
+from xinf.engine.request import SamplingParams, TokenScore
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +16,7 @@ class Chunk:
     start: int  # how many of the sequence's tokens come before these
     pages: tuple[int, ...]  # the page table, from the sequence's first token to `end`
     needs_logits: bool  # whether to sample after the last token
+    num_scored: int = 0  # how many of its first tokens predict a prompt token that needs a score
 
     @property
     def end(self) -> int:
@@ -29,6 +31,10 @@ class Admission:
     sampling: SamplingParams
     prompt: tuple[int, ...]
     generated: tuple[int, ...]
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None  # unless the prompt's scores have been delivered
+    guide: Guide | None = None
+    shares_prompt: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +50,17 @@ class Step:
     released: tuple[int, ...] = ()
 
 
-Sampled = Mapping[int, int]
-"""The next token by sequence id. A sequence whose logits were not finite is left out."""
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """All by sequence id.
 
-Executor = Callable[[Step], Sampled]
+    A sequence whose mask is late gets its token from a later step, in which it has no chunk.
+    """
+
+    tokens: dict[int, int] = field(default_factory=dict)
+    scores: dict[int, TokenScore] = field(default_factory=dict)  # of `tokens`, where asked for
+    prompt_scores: dict[int, list[TokenScore]] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)
+
+
+Executor = Callable[[Step], StepResult]

@@ -67,5 +67,16 @@ def coalesce(into: list[Delta], deltas: Iterable[Delta]) -> None:
         into.append(Delta(choice, part))
 
 
+def size_of(deltas: Iterable[Delta]) -> int:
+    """What a buffer counts: characters and log probabilities."""
+    size = 0
+    for _, part in deltas:
+        if isinstance(part, Scores):
+            size += sum(1 + len(token.top) for token in part.tokens)
+        else:
+            size += len(part.text) if isinstance(part, Text | Reasoning | CallArguments) else 1
+    return size
+
+
 def text_of(deltas: Iterable[Delta]) -> str:
     return "".join(part.text for _, part in deltas if isinstance(part, Text))

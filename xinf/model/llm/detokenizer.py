@@ -1,6 +1,6 @@
 """Turns a growing list of tokens into text, a piece at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 _INCOMPLETE = "\ufffd"  # what a character decodes to until its last byte arrives
 _MAX_HELD_TOKENS = 32  # past this the bytes are not incomplete but invalid
@@ -15,7 +15,14 @@ class Detokenizer:
     `tokenizers.DecodeStream` does the same, but cannot flush what it holds when the output ends.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], continuing: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        continuing: Sequence[int] = (),
+        visible: Mapping[int, str] | None = None,
+    ) -> None:
+        """`visible` has the text of the special tokens that should not be left out."""
+        self._visible = visible or {}
         self._decode = decode
         self._context: list[int] = []
         self._context_chars = 0
@@ -27,6 +34,9 @@ class Detokenizer:
                 break
 
     def push(self, token_id: int) -> str:
+        if token_id in self._visible:
+            piece, self._held = self.held_text(), []
+            return piece + self._visible[token_id]
         self._held.append(token_id)
         piece = self.held_text()
         if piece.endswith(_INCOMPLETE) and len(self._held) < _MAX_HELD_TOKENS:

@@ -8,6 +8,9 @@ from xinf.engine.request import FinishReason, SamplingParams
 from xinf.model.llm.chat import Chat
 from xinf.model.llm.latency import Latency
 
+MAX_CHOICES = 128  # of one request, over all its prompts
+MAX_SCORES = 2**20  # log probabilities held for one request, the alternatives' included
+
 Prompt = str | tuple[int, ...] | Chat
 
 

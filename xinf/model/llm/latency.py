@@ -1,6 +1,7 @@
 """When a request's tokens came. Timed where they are made, since they travel on in batches."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 # The upper bounds of a histogram's buckets, in seconds. One more bucket holds the rest.
@@ -28,6 +29,17 @@ class Histogram:
 class Latency:
     first_token_seconds: float  # from admission
     between_tokens: Histogram
+
+
+def combined(of_choices: Iterable[Latency | None]) -> Latency | None:
+    """A request's first token is that of its quickest choice."""
+    timed = [latency for latency in of_choices if latency is not None]
+    if not timed:
+        return None
+    between_tokens = Histogram()
+    for latency in timed:
+        between_tokens.add(latency.between_tokens)
+    return Latency(min(latency.first_token_seconds for latency in timed), between_tokens)
 
 
 class TokenClock:

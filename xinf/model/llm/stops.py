@@ -7,9 +7,9 @@ class StopMatcher:
     """Lets text through only once it cannot be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops = [stop for stop in stops if stop]
         self.held = ""  # to be sent if the output ends without a match
-        self.matched = False
+        self.matched: str | None = None
 
     def push(self, piece: str) -> str:
         if not self._stops:
@@ -18,8 +18,9 @@ class StopMatcher:
         # The stop that is completed first wins, so the result is the same however text is split.
         spans = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if spans:
-            self.held, self.matched = "", True
-            return text[: min(spans)[1]]
+            end, start = min(spans)
+            self.held, self.matched = "", text[start:end]
+            return text[:start]
         safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
         self.held = text[safe:]
         return text[:safe]

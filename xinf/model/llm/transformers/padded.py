@@ -6,6 +6,7 @@ batch's, which is reduced again when the sequence leaves. It reads no pages: the
 
 import inspect
 from collections.abc import Collection
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,15 @@ class _Rows:
     lengths: dict[int, int]  # by sequence id, in the order of the cache's rows
 
 
+@dataclass(frozen=True)
+class _Prefill:
+    """A prompt as it was just after being read, for the other requests that share it."""
+
+    prompt: tuple[int, ...]
+    cache: Any
+    logits: Tensor
+
+
 class PaddedRunner:
     def __init__(self, model: Any, family: Family, *, batched: bool, chunked: bool) -> None:
         """Without `chunked`, a prompt's chunks are put off and then run in one pass."""
@@ -39,25 +49,41 @@ class PaddedRunner:
         self._tokens: dict[int, list[int]] = {}
         self._alone: dict[int, _Rows] = {}
         self._batch = _Rows(None, {})
+        self._scored_prompts: dict[int, tuple[int, ...]] = {}
+        self._shared_prompts: dict[int, tuple[int, ...]] = {}  # until they have been read
+        self._prefill: _Prefill | None = None  # one is enough: those who share it come in a row
 
     def __call__(self, step: Step) -> Tensor:
-        for sequence_id in step.released:
-            self._tokens.pop(sequence_id, None)
-            self._alone.pop(sequence_id, None)
-        for chunk in step.chunks:
-            self._tokens.setdefault(chunk.sequence_id, []).extend(chunk.tokens)
-        cached = self._alone.keys() | self._batch.lengths.keys()
+        self._take_note(step)
+        cached = (self._alone.keys() | self._batch.lengths.keys()) - self._shared_prompts.keys()
         decoding = [c for c in step.chunks if c.sequence_id in cached and len(c.tokens) == 1]
         self._regroup(_worth_batching(decoding) if self._batched else [])
 
-        logits: dict[int, Tensor] = {}
+        logits: dict[int, Tensor] = {}  # [the last tokens, vocabulary]
         if self._batch.lengths:
             logits.update(zip(self._batch.lengths, self._forward(self._batch), strict=True))
         for chunk in step.chunks:
-            if chunk.sequence_id not in logits and (rows := self._rows_to_run(chunk)):
-                logits[chunk.sequence_id] = self._forward(rows)[0]
-        wanted = [logits[chunk.sequence_id] for chunk in step.chunks if chunk.needs_logits]
-        return torch.stack(wanted) if wanted else torch.empty(0)
+            if chunk.sequence_id not in logits:
+                run = self._run_shared if chunk.sequence_id in self._shared_prompts else self._run
+                if (own := run(chunk)) is not None:
+                    logits[chunk.sequence_id] = own
+        wanted = [logits[chunk.sequence_id][-1:] for chunk in step.chunks if chunk.needs_logits]
+        wanted += [self._scored_rows(chunk, logits) for chunk in step.chunks if chunk.num_scored]
+        return torch.cat(wanted) if wanted else torch.empty(0)
+
+    def _take_note(self, step: Step) -> None:
+        for sequence_id in step.released:
+            for state in (self._tokens, self._alone, self._scored_prompts, self._shared_prompts):
+                state.pop(sequence_id, None)
+        for admission in step.admitted:
+            if admission.prompt_logprobs is not None:
+                self._scored_prompts[admission.sequence_id] = admission.prompt
+            elif admission.shares_prompt and not admission.generated:
+                self._shared_prompts[admission.sequence_id] = admission.prompt
+        for chunk in step.chunks:
+            self._tokens.setdefault(chunk.sequence_id, []).extend(chunk.tokens)
+        if not self._tokens:
+            self._prefill = None
 
     def _regroup(self, members: list[int]) -> None:
         """Make the batch hold exactly these sequences."""
@@ -86,33 +112,60 @@ class PaddedRunner:
         lengths = {id_: length for id_, length in batch.lengths.items() if id_ in kept}
         return _Rows(self._family.reduce_cache(batch.cache, rows, max(lengths.values())), lengths)
 
-    def _rows_to_run(self, chunk: Chunk) -> _Rows | None:
-        """The chunk's own cache, or None if its tokens should wait for a later chunk."""
+    def _run(self, chunk: Chunk) -> Tensor | None:
+        """Run a chunk on its own cache. None if its tokens should wait for a later chunk."""
         id_, limit = chunk.sequence_id, self._restart_length
         if not (self._chunked or chunk.needs_logits):
             return None
         rows = self._alone.get(id_)
         if rows is None or (limit is not None and rows.lengths[id_] <= limit < chunk.end):
             rows = self._alone[id_] = _Rows(self._family.new_cache(), {id_: 0})
-        return rows
+        return self._forward(rows, len(chunk.tokens) if chunk.num_scored else 1)[0]
 
-    def _forward(self, rows: _Rows) -> Tensor:
-        """Run the tokens that the cache lacks, equally many for each row. [rows, vocabulary]."""
+    def _run_shared(self, chunk: Chunk) -> Tensor | None:
+        """The first to have a prompt reads it, and the others copy its cache."""
+        id_, prefill = chunk.sequence_id, self._prefill
+        prompt = self._shared_prompts.pop(id_) if chunk.needs_logits else self._shared_prompts[id_]
+        if prefill is None or prefill.prompt != prompt:
+            logits = self._run(chunk)
+            if chunk.needs_logits and logits is not None:
+                self._prefill = _Prefill(prompt, deepcopy(self._alone[id_].cache), logits.clone())
+            return logits
+        if not chunk.needs_logits:
+            return None
+        self._alone[id_] = _Rows(deepcopy(prefill.cache), {id_: len(prompt)})
+        return prefill.logits
+
+    def _scored_rows(self, chunk: Chunk, logits: dict[int, Tensor]) -> Tensor:
+        if chunk.sequence_id in logits:
+            return logits[chunk.sequence_id][: chunk.num_scored]
+        # The chunk was put off. A pass for each chunk is slow, but all the logits might not fit.
+        device = self._model.device
+        prompt = torch.tensor([self._scored_prompts[chunk.sequence_id]], device=device)
+        kept = torch.arange(chunk.start, chunk.start + chunk.num_scored, device=device)
+        optional = self._supported(logits_to_keep=kept)
+        rows: Tensor = self._model(input_ids=prompt, use_cache=False, **optional).logits[0]
+        return rows if optional else rows[kept]
+
+    def _supported(self, **arguments: Any) -> dict[str, Any]:
+        return {name: value for name, value in arguments.items() if name in self._parameters}
+
+    def _forward(self, rows: _Rows, num_kept: int = 1) -> Tensor:
+        """Run the tokens that the cache lacks, as many for each row. [rows, kept, vocabulary]."""
         device = self._model.device
         new = [self._tokens[id_][length:] for id_, length in rows.lengths.items()]
         rows.lengths = {id_: len(self._tokens[id_]) for id_ in rows.lengths}
         longest = max(rows.lengths.values())
         lengths = torch.tensor([*rows.lengths.values()], device=device)
         positions = lengths[:, None] + torch.arange(-longest, 0, device=device)
-        optional = {"position_ids": positions[:, -len(new[0]) :], "logits_to_keep": 1}
         logits: Tensor = self._model(
             input_ids=torch.tensor(new, device=device),
             attention_mask=(positions >= 0).long() if len(rows.lengths) > 1 else None,
             cache=rows.cache,
             use_cache=True,
-            **{name: value for name, value in optional.items() if name in self._parameters},
+            **self._supported(position_ids=positions[:, -len(new[0]) :], logits_to_keep=num_kept),
         ).logits
-        return logits[:, -1]
+        return logits[:, -num_kept:]
 
 
 def _worth_batching(chunks: list[Chunk]) -> list[int]:

@@ -5,6 +5,7 @@ import math
 import secrets
 from collections import Counter
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,6 +58,12 @@ class Sampler:
     def _generator(self, logits: Tensor) -> torch.Generator:
         digest = hashlib.blake2b(f"{self._seed} {self._counts.total()}".encode(), digest_size=8)
         return torch.Generator(logits.device).manual_seed(int.from_bytes(digest.digest()))
+
+
+def forbid(logits: Tensor, allowed: bytes) -> None:
+    """Rule out, in place, each token whose bit is not set. Ids past the last bit have none."""
+    bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(logits), bitorder="little")
+    logits.masked_fill_(torch.from_numpy(bits == 0).to(logits.device), -torch.inf)
 
 
 def _cutoff(logits: Tensor, params: SamplingParams) -> float:

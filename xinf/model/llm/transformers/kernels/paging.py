@@ -48,8 +48,10 @@ class PackedBatch:
 
     @cached_property
     def logit_rows(self) -> Tensor:
-        chunks = zip(self.first_rows, self.chunks, strict=True)
-        return self._tensor([row + len(c.tokens) - 1 for row, c in chunks if c.needs_logits])
+        """The rows to sample after, and then those that score a prompt."""
+        chunks = list(zip(self.first_rows, self.chunks, strict=True))
+        sampled = [row + len(c.tokens) - 1 for row, c in chunks if c.needs_logits]
+        return self._tensor(sampled + [row + i for row, c in chunks for i in range(c.num_scored)])
 
     @cached_property
     def write_slots(self) -> tuple[Tensor, Tensor]:
