@@ -1,4 +1,4 @@
-"""Puts the routes together, and gives every error the same shape."""
+"""Puts the routes together, and gives every error its dialect's shape."""
 
 from importlib.metadata import version
 
@@ -8,14 +8,16 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from xinf import settings
-from xinf.api import joining, keys, models, operations, registrations, workers
+from xinf.api import cache, joining, keys, models, operations, registrations, workers, xinference
 from xinf.api.access import Access, allow, error_for
-from xinf.api.dialects import openai
+from xinf.api.dialects import anthropic, anthropic_reply, openai, responses
 from xinf.api.drain import Drain
 from xinf.api.guard import Guard
 from xinf.api.keyring import Keyring
 from xinf.api.ledger import Ledger
 from xinf.api.readiness import Readiness
+from xinf.api.replies import Json
+from xinf.api.response_store import ResponseStore
 from xinf.api.routing import GuardedRoute, ServerState, state_of
 from xinf.cluster.gateway import Gateway
 from xinf.errors import XinfError, error_from_response
@@ -26,6 +28,9 @@ _ERROR_HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
+
+# Without this, FastAPI would describe a 422 that xinf never sends.
+_ERRORS: dict[int | str, Json] = {"4XX": {"description": "`error.message` says what to change."}}
 
 _reference = APIRouter(route_class=GuardedRoute, include_in_schema=False)
 
@@ -39,11 +44,15 @@ async def describe_api(request: Request) -> JSONResponse:
 # In the order of matching: `models` ends with a route that takes any path under it for a uid.
 ROUTERS = (
     openai.router,
+    responses.router,
+    anthropic.router,
     operations.router,
+    xinference.router,
     keys.router,
     joining.router,
     workers.router,
     registrations.router,
+    cache.router,
     models.router,
     _reference,
 )
@@ -55,11 +64,13 @@ def create_app(gateway: Gateway, keyring: Keyring, drain: Drain, local_name: str
     app = FastAPI(title="xinf", version=version("xinf"), openapi_url=None)
     guard = Guard(keyring, local_name)
     readiness = Readiness(gateway, drain, settings.stuck_seconds())
-    app.state.server = ServerState(gateway, keyring, guard, Ledger(keyring), drain, readiness)
+    app.state.server = ServerState(
+        gateway, keyring, guard, Ledger(keyring), drain, readiness, ResponseStore()
+    )
     for router in ROUTERS:
         if unguarded := [route for route in router.routes if not isinstance(route, GuardedRoute)]:
             raise TypeError(f"Every route must be a GuardedRoute, and these are not: {unguarded}")
-        app.include_router(router)
+        app.include_router(router, responses=_ERRORS)
     for kind in (XinfError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _reply_with_error)
     return app
@@ -74,9 +85,14 @@ async def _reply_with_error(request: Request, cause: Exception) -> JSONResponse:
             error = explain(finding | {"loc": finding["loc"][1:]})  # without "body" or "query"
         case HTTPException():  # from the router: no such path, or no such method
             message = f"{cause.detail}: {request.method} {request.scope['path']:.200}"
-            body = error_from_response(cause.status_code, message).to_body()
+            body = _worded_for(request, error_from_response(cause.status_code, message))
             return JSONResponse(body, cause.status_code, cause.headers)
         case _:
             error = XinfError("The server hit a bug. Its log has the details.")
     state_of(request.scope).ledger.errors[error.status] += 1
-    return JSONResponse(error.to_body(), error.status, _ERROR_HEADERS.get(error.status))
+    return JSONResponse(_worded_for(request, error), error.status, _ERROR_HEADERS.get(error.status))
+
+
+def _worded_for(request: Request, error: XinfError) -> Json:
+    is_anthropic = request.scope["path"].startswith(anthropic.router.prefix)
+    return anthropic_reply.error_body(error) if is_anthropic else error.to_body()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -14,7 +15,7 @@ from xinf.api.ledger import Entry
 from xinf.api.routing import state_of
 from xinf.cluster.gateway import Gateway
 from xinf.cluster.link import Generation
-from xinf.errors import XinfError
+from xinf.errors import InvalidRequestError, XinfError
 from xinf.model.llm.deltas import Delta
 from xinf.model.llm.generation import Ending, GenerationRequest
 
@@ -54,18 +55,26 @@ def event(data: object) -> str:
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
-def named_event(kind: str, **fields: object) -> str:
+def named_event(kind: str, /, **fields: object) -> str:
     return f"event: {kind}\n{event({'type': kind, **fields})}"
 
 
 class GenerationResponse(Response):
     """Starlette notices a disconnect only while streaming; a waiting request must notice too."""
 
-    def __init__(self, request: GenerationRequest, entry: Entry, dialect: Dialect) -> None:
+    def __init__(
+        self,
+        request: GenerationRequest,
+        entry: Entry,
+        dialect: Dialect,
+        field_names: Mapping[str, str] | None = None,
+    ) -> None:
+        """A model's errors blame OpenAI's chat fields. `field_names` has this dialect's."""
         super().__init__()
         self._request = request
         self._entry = entry
         self._dialect = dialect
+        self._field_names = field_names or {}
         self._generation: Generation | None = None  # once it is admitted
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -80,7 +89,11 @@ class GenerationResponse(Response):
     async def _generate(self, scope: Scope, receive: Receive, send: Send) -> None:
         server, entry, arrived = state_of(scope), self._entry, time.monotonic()
         # Admission comes before any header, so a refusal has its own status even for a stream.
-        generation = await server.gateway.generate(entry.uid, self._request, entry.name)
+        try:
+            generation = await server.gateway.generate(entry.uid, self._request, entry.name)
+        except InvalidRequestError as error:
+            error.param = self._field_names.get(error.param or "", error.param)
+            raise
         admission_seconds = time.monotonic() - arrived
         self._generation, ending = generation, Ending("error")
         try:

@@ -18,6 +18,7 @@ from xinf.api.guard import Guard
 from xinf.api.keyring import Caller, Keyring
 from xinf.api.ledger import Ledger
 from xinf.api.readiness import Readiness
+from xinf.api.response_store import ResponseStore
 from xinf.cluster.gateway import Gateway
 from xinf.errors import InvalidRequestError, RequestTooLargeError
 
@@ -32,6 +33,7 @@ class ServerState:
     ledger: Ledger
     drain: Drain
     readiness: Readiness
+    responses: ResponseStore
 
 
 def state_of(scope: Scope) -> ServerState:

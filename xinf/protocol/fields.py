@@ -63,4 +63,4 @@ Schema = Annotated[dict[str, Any], AfterValidator(_check_schema)]
 
 # A label for the caller's records, a hint that a cache keyed by content has no use for, or a part
 # of an earlier reply that clients send back with the rest.
-Inert = Annotated[Any, Field(description="Accepted, and has no effect.")]
+Inert = Annotated[Any, Field(description="Accepted, and has no effect.", exclude=True)]

@@ -1,8 +1,8 @@
 """The steps in making a `Chat` that are the same in every dialect."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import groupby
 from typing import Any, Literal
 
 from xinf.errors import InvalidRequestError
@@ -30,11 +30,23 @@ def thinking_variables(enabled: bool | None, effort: str | None) -> dict[str, An
     return {name: value for name, value in variables.items() if value is not None}
 
 
-def with_one_system_prompt(messages: Sequence[Message]) -> tuple[Message, ...]:
-    """Agents open with several, and most templates have a place for only one."""
-    leading = list(takewhile(lambda message: message.role == "system", messages))
-    text = "\n\n".join(message.content for message in leading if message.content)
-    return (*([Message("system", text)] if text else []), *messages[len(leading) :])
+def with_turns_joined(messages: Iterable[Message]) -> Iterator[Message]:
+    """Agents send a turn in many pieces, and most templates expect the roles to alternate."""
+    for role, group in groupby(messages, key=lambda message: message.role):
+        run = list(group)
+        if role == "tool":
+            yield from run
+        else:
+            yield Message(
+                role,
+                paragraphs(message.content for message in run),
+                reasoning=paragraphs(message.reasoning for message in run),
+                tool_calls=tuple(call for message in run for call in message.tool_calls),
+            )
+
+
+def paragraphs(texts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def with_named_results(messages: Iterable[Message]) -> tuple[Message, ...]:
