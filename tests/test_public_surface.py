@@ -13,6 +13,7 @@ def public_names(thing):
 
 def test_the_package_exports_the_client_and_the_errors():
     assert sorted(xinf.__all__) == [
+        "AsyncRESTfulClient",
         "AuthenticationError",
         "ConflictError",
         "InvalidRequestError",
@@ -30,36 +31,55 @@ def test_the_package_exports_the_client_and_the_errors():
         _ = xinf.Client
 
 
+def test_the_client_package_has_xinferences_names():
+    names = ["Client", "RESTfulChatModelHandle", "RESTfulClient", "RESTfulGenerateModelHandle"]
+    assert sorted(xinf.client.__all__) == [f"Async{name}" for name in names] + names
+    assert xinf.client.Client is xinf.RESTfulClient
+    assert xinf.client.AsyncClient is xinf.AsyncRESTfulClient
+
+
 def test_every_error_class_is_exported():
     errors = [value for value in vars(xinf.errors).values() if isinstance(value, type)]
     assert {e.__name__ for e in errors if issubclass(e, xinf.XinfError)} <= set(xinf.__all__)
 
 
-def test_the_client_and_its_handles_have_only_the_promised_methods():
-    assert public_names(xinf.RESTfulClient) == [
+@pytest.mark.parametrize("prefix", ["", "Async"])
+def test_the_clients_and_their_handles_have_only_the_promised_methods(prefix):
+    def methods(name):
+        return public_names(getattr(xinf.client, prefix + name))
+
+    assert methods("RESTfulClient") == [
         "abort_request",
+        "api_key",
         "cancel_launch_model",
         "close",
+        "confirm_and_remove_model",
         "create_key",
         "describe_model",
+        "get_instance_info",
         "get_launch_model_progress",
         "get_model",
         "get_model_logs",
         "get_model_registration",
+        "get_supervisor_info",
         "get_workers_info",
         "launch_model",
+        "list_cached_models",
+        "list_deletable_models",
         "list_keys",
         "list_model_registrations",
         "list_models",
+        "login",
         "plan_launch",
+        "query_engine_by_model_name",
         "register_model",
         "revoke_key",
         "scale_model",
         "terminate_model",
         "unregister_model",
     ]
-    assert public_names(xinf.client.RESTfulGenerateModelHandle) == ["generate"]
-    assert public_names(xinf.client.RESTfulChatModelHandle) == ["chat", "generate"]
+    assert methods("RESTfulGenerateModelHandle") == ["close", "generate"]
+    assert methods("RESTfulChatModelHandle") == ["chat", "close", "generate"]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +93,7 @@ def test_the_client_and_its_handles_have_only_the_promised_methods():
     ],
 )
 def test_importing_and_asking_for_help_load_nothing_heavy(arguments, allowed):
-    heavy = {"fastapi", "huggingface_hub", "numpy", "pydantic", "requests", "rich", "torch"}
+    heavy = set("fastapi httpx2 huggingface_hub numpy pydantic requests rich torch".split())
     command = [sys.executable, "-X", "importtime", *arguments]
     trace = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in trace.splitlines()}

@@ -1,12 +1,10 @@
 import json
 import subprocess
 
-import pytest
 from huggingface_hub import try_to_load_from_cache
 
-from tests.cli.commands import XINF, complaint, on_terminal, output
+from tests.cli.commands import XINF, complaint, on_terminal, output, xinf
 from tests.servers import GPT2, SMOL, free_port
-from xinf.cli.launch_flags import split_engine_options
 
 
 def test_serve_and_launch_typed_back_to_back_serve_a_model_until_it_is_terminated(monkeypatch):
@@ -15,8 +13,10 @@ def test_serve_and_launch_typed_back_to_back_serve_a_model_until_it_is_terminate
     with subprocess.Popen([*XINF, "serve", "--port", str(port)]) as server:
         try:
             flags = ["-u", "base", "--context-length", 64, "--device", "cpu", "-en", "Transformers"]
-            assert output("launch", "--model-name", GPT2, *flags) == "base\n"
+            launched = xinf("launch", "--model-name", GPT2, *flags)
+            assert launched.stdout == "base\n", launched.stderr
             (description,) = json.loads(output("list", "--json"))
+            assert f"Engine: Transformers. {description['engine_reason']}\n" in launched.stderr
             assert (description["context_length"], description["device"]) == (64, "cpu")
             assert "xinf generate" in complaint("chat", "base", "Hello")
             output("terminate", "--model-uid", "base")
@@ -46,14 +46,17 @@ def test_ctrl_c_cancels_a_launch_from_a_folder_relative_to_the_command(
     assert served.delete("/v1/models/unwanted").status_code == 404
 
 
-@pytest.mark.parametrize(
-    ("arguments", "words", "options"),
-    [
-        (["--max-num-seqs", "8", "m"], ["m"], {"max_num_seqs": 8}),
-        (["m", "--torch_dtype=float32"], ["m"], {"torch_dtype": "float32"}),
-        (["--a", "False", "--b", "true", "--c", "-1.5"], [], {"a": False, "b": True, "c": -1.5}),
-        (["m", "- a prompt with a dash"], ["m", "- a prompt with a dash"], {}),
-    ],
-)
-def test_further_flags_become_typed_engine_options(arguments, words, options):
-    assert split_engine_options(arguments) == (words, options)
+def test_a_dry_run_names_the_engine_and_why(served):
+    plan = served.post("/v1/models?dry_run=true", {"model_name": "gpt-2"}).json()
+    assert plan["engine_reason"]
+    assert f"Engine: Transformers. {plan['engine_reason']}" in output(
+        "launch", "gpt-2", "--dry-run"
+    )
+
+
+def test_engine_lists_the_variants_that_match(served):
+    flags = ("-n", "smollm2-instruct", "-en", "transformers", "-f", "pytorch")
+    _, row = output("engine", *flags, "-s", "0.135").splitlines()
+    assert row.split() == ["Transformers", "pytorch", "0_135", "none"]
+    assert "No variant" in complaint("engine", *flags, "-s", "7")
+    assert "Transformers" in complaint("engine", "smollm2-instruct", "-en", "mlx")

@@ -1,6 +1,9 @@
+import json
+
 import pytest
 
-from tests.cli.commands import on_terminal, output
+from tests.cli.commands import on_terminal, output, xinf
+from tests.client.clients import OK, answering
 from xinf.cli.terminal import printable
 
 GREEDY = ("--temperature", 0, "--max-tokens", 12)
@@ -75,3 +78,17 @@ def test_ctrl_c_stops_a_reply_and_the_conversation_goes_on(served):
         assert generated() - before < 2000  # left alone, it counts until the context is full
         terminal.type("a, b, c, d,\n")
         terminal.read_until("f, g")
+
+
+def test_stream_false_prints_the_same_reply(expected):
+    flags = ("--stream", "False", "--temperature", 0, "--max_tokens", 12)
+    assert output("chat", "smol", "Hi", *flags) == as_line(expected(("user", "Hi")))
+
+
+def test_reasoning_goes_to_stderr_and_only_the_answer_to_stdout():
+    deltas = [{"reasoning_content": "Two \x1b"}, {"reasoning_content": "twos."}, {"content": "4"}]
+    events = [json.dumps({"choices": [{"delta": delta}]}) for delta in deltas] + ["[DONE]"]
+    stream = "".join(f"data: {event}\n\n" for event in events).encode()
+    with answering("ours", OK + b'{"model_ability": ["chat"]}', OK + stream) as (client, _):
+        result = xinf("chat", "thinker", "2+2?", "-e", client.base_url)
+    assert (result.stdout, result.stderr) == ("4\n", "Two \\x1btwos.\n")

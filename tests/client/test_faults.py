@@ -1,37 +1,18 @@
 """The client against a server that is absent, foreign or failing."""
 
-import socket
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-
 import pytest
 
 import xinf
+from tests.client.clients import OK, OURS, answering, connected
 from tests.servers import free_port
+from xinf.client.calls import EventReader
 
-OK = b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n"
 CHUNK = b'data: {"choices": [{"text": "Hi"}]}\n\n'
 
 
-@contextmanager
-def answering(*replies):
-    """A client whose server sends these bytes, one reply to a connection. Also what it heard."""
-    heard = []
-
-    def serve(listener):
-        for reply in replies:
-            with listener.accept()[0] as connection:
-                heard.append(connection.recv(65536))
-                connection.sendall(reply)
-                connection.shutdown(socket.SHUT_WR)
-                while connection.recv(65536):
-                    pass
-
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
-        listener.settimeout(30)
-        pool.submit(serve, listener)
-        with xinf.RESTfulClient(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
-            yield client, heard
+@pytest.fixture(params=OURS)
+def kind(request):
+    return request.param
 
 
 @pytest.mark.parametrize(
@@ -42,9 +23,9 @@ def test_a_malformed_endpoint_is_refused_with_an_example(url):
         xinf.RESTfulClient(url)
 
 
-def test_an_absent_server_is_unavailable():
+def test_an_absent_server_is_unavailable(kind):
     with (
-        xinf.RESTfulClient(f"http://127.0.0.1:{free_port()}") as client,
+        connected(kind, f"http://127.0.0.1:{free_port()}") as client,
         pytest.raises(xinf.UnavailableError, match=r"\(Connection refused\).*xinf serve") as fault,
     ):
         client.list_models()
@@ -60,8 +41,11 @@ def test_an_absent_server_is_unavailable():
         (b"SSH-2.0-Server\r\n", xinf.UnavailableError),
     ],
 )
-def test_a_foreign_server_gets_advice_to_check_the_endpoint(reply, error):
-    with answering(reply) as (client, _), pytest.raises(error, match=r"[Cc]heck the endpoint"):
+def test_a_foreign_server_gets_advice_to_check_the_endpoint(kind, reply, error):
+    with (
+        answering(kind, reply) as (client, _),
+        pytest.raises(error, match=r"[Cc]heck the endpoint"),
+    ):
         client.list_models()
 
 
@@ -82,16 +66,30 @@ def test_a_foreign_server_gets_advice_to_check_the_endpoint(reply, error):
         ),
     ],
 )
-def test_a_stream_that_breaks_never_passes_for_a_whole_one(stream, error, message):
-    with answering(OK + b'{"model_ability": ["generate"]}', stream) as (client, _):
+def test_a_stream_that_breaks_never_passes_for_a_whole_one(kind, stream, error, message):
+    with answering(kind, OK + b'{"model_ability": ["generate"]}', stream) as (client, _):
         chunks = client.get_model("model").generate("Hello", {"stream": True})
         assert next(chunks) == {"choices": [{"text": "Hi"}]}
         with pytest.raises(error, match=message):
             next(chunks)
 
 
-def test_the_key_from_the_environment_is_sent_as_a_bearer_token(monkeypatch):
+def test_the_key_from_the_environment_is_sent_as_a_bearer_token(kind, monkeypatch):
     monkeypatch.setenv("XINF_API_KEY", "secret")
-    with answering(OK + b'{"data": []}') as (client, heard):
+    with answering(kind, OK + b'{"data": []}') as (client, heard):
         client.list_models()
     assert b"Authorization: Bearer secret\r\n" in heard[0]
+
+
+def test_a_stream_is_read_the_same_wherever_it_is_split():
+    stream = ': comment\r\ndata: {"text": "é\u2028\x85🙂"}\r\n\r\ndata: [DONE]\n\n'.encode()
+    for cut in range(len(stream)):
+        events = EventReader()
+        chunks = [*events.feed(stream[:cut]), *events.feed(stream[cut:])]
+        assert (chunks, events.done) == ([{"text": "é\u2028\x85🙂"}], True)
+
+
+def test_names_stay_text_in_a_query(kind):
+    with answering(kind, OK + b'{"list": []}') as (client, heard):
+        client.list_cached_models("a&worker_ip=b/#c")
+    assert heard[0].startswith(b"GET /v1/cache/models?model_name=a%26worker_ip%3Db%2F%23c HTTP")

@@ -1,8 +1,11 @@
 """The client against the real server. OpenAI's SDK says what the answers should be."""
 
+import asyncio
+
 import pytest
 
 import xinf
+from tests.client.clients import OURS, connected
 from tests.servers import GPT2, SMOL, free_port, wait_until
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -67,23 +70,36 @@ def test_a_cancelled_launch_frees_its_uid(client):
     assert "unwanted" not in client.list_models()
 
 
-def test_abort_ends_a_stream_early(client):
-    chunks = client.get_model("smol").generate("Once", ENDLESS | {"request_id": "story"})
-    next(chunks)
-    assert client.abort_request("smol", "story") == {"msg": "DONE"}
-    assert len(list(chunks)) < 1000
-    assert client.abort_request("smol", "story") == {"msg": "NOT_FOUND"}
+@pytest.mark.parametrize("kind", OURS)
+@pytest.mark.parametrize("chunks_read", [0, 1])
+def test_closing_a_stream_stops_its_request(smol, kind, chunks_read):
+    def running():
+        return smol.get("/v1/models/smol/stats").json()["running"]
+
+    with connected(kind, smol.url) as client:
+        chunks = client.get_model("smol").generate("Once", ENDLESS)
+        for _ in range(chunks_read):
+            next(chunks)
+        wait_until(running, "the request runs")
+        chunks.close()
+        wait_until(lambda: not running(), "the request has stopped", timeout=10)
 
 
-def test_closing_a_stream_stops_its_request(client, smol):
-    def stats():
-        return smol.get("/v1/models/smol/stats").json()
+def test_async_calls_run_together_and_cancelling_one_stops_its_request(smol):
+    def running():
+        return smol.get("/v1/models/smol/stats").json()["running"]
 
-    chunks = client.get_model("smol").generate("Once", ENDLESS)
-    next(chunks)
-    assert stats()["running"] == 1
-    chunks.close()
-    wait_until(lambda: stats()["running"] == 0, "the request has stopped", timeout=10)
+    async def main():
+        async with xinf.AsyncRESTfulClient(smol.url) as client:
+            model = await client.get_model("smol")
+            endless = asyncio.create_task(model.generate("Once", ENDLESS | {"stream": False}))
+            await asyncio.to_thread(wait_until, running, "the request runs")
+            reply = await model.chat(QUESTION, generate_config=GREEDY)
+            assert "Paris" in reply["choices"][0]["message"]["content"]
+            assert endless.cancel()
+            await asyncio.to_thread(wait_until, lambda: not running(), "it has stopped", 10)
+
+    asyncio.run(main())
 
 
 def test_refusals_are_raised_as_their_own_types(client):
@@ -120,9 +136,11 @@ def test_the_endpoint_comes_from_the_environment_and_may_end_in_v1(smol, monkeyp
         assert "smol" in client.list_models()
 
 
-def test_a_local_server_is_reached_without_the_proxy(client, monkeypatch):
+@pytest.mark.parametrize("kind", OURS)
+def test_a_local_server_is_reached_without_the_proxy(smol, kind, monkeypatch):
     for name in ("http_proxy", "HTTP_PROXY", "all_proxy"):
         monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
-    assert "smol" in client.list_models()
+    with connected(kind, smol.url) as client:
+        assert "smol" in client.list_models()

@@ -3,20 +3,51 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import click
 
 from xinf.cli import options
 
-# For commands that take engine options, which click cannot know: each backend has its own.
-OPEN_ENDED = {"ignore_unknown_options": True}
-
 _WORDS = {"None": None, "True": True, "False": False}
 _INTEGER = re.compile(r"[+-]?\d{1,100}", re.ASCII)
 _DECIMAL = re.compile(r"[+-]?(\d+\.\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 
 Pairs = Sequence[tuple[str, str]]
+
+
+class OpenEnded(click.Command):
+    """A command that also takes engine options, which click cannot know: each engine has its own.
+
+    They reach it whole among its arguments. click's `ignore_unknown_options` would not do: it
+    finds the flag -s inside the prompt "- a list", and -e inside the value -1e-3.
+    """
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        arity = {
+            flag: 0 if option.is_flag else option.nargs
+            for option in self.get_params(ctx)
+            if isinstance(option, click.Option)
+            for flag in (*option.opts, *option.secondary_opts)
+        }
+        known: list[str] = []
+        others: list[str] = []
+        remaining = iter(args)
+        for argument in remaining:
+            if argument == "--":
+                others += remaining
+            elif argument in arity:
+                values = list(islice(remaining, arity[argument]))
+                if len(values) < arity[argument]:
+                    return super().parse_args(ctx, [argument, *values])  # which says so
+                known += [argument, *values]
+            elif argument.partition("=")[0] in arity or argument[:2] in arity:
+                known.append(argument)  # with its value attached
+            else:
+                takes_value = re.fullmatch(r"--[^ =]+", argument)
+                others += [argument, *islice(remaining, 1 if takes_value else 0)]
+        return super().parse_args(ctx, [*known, "--", *others])
 
 
 def _indices(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
@@ -140,8 +171,6 @@ def read(arguments: Sequence[str], flags: Mapping[str, Any]) -> tuple[dict[str, 
         if value is not None and fields.setdefault(name, value) != value:
             raise click.UsageError(f"{name} is given twice, as {fields[name]!r} and {value!r}.")
     fields["model_name"], words = options.subject(fields.get("model_name"), words, "MODEL")
-    if places := flags.get("replica_config"):
-        fields.setdefault("replica", len(places))
     return fields, words
 
 

@@ -22,7 +22,7 @@ COLUMNS = {
 }
 
 
-@click.command(context_settings=launch_flags.OPEN_ENDED)
+@click.command(cls=launch_flags.OpenEnded)
 @click.argument("arguments", nargs=-1, metavar="MODEL [--ENGINE-OPTION VALUE]...")
 @launch_flags.model
 @launch_flags.placement

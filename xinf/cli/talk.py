@@ -58,7 +58,7 @@ def generate(
     converse(Completion(client.get_model(model_uid), config), prompt)
 
 
-@click.command(context_settings=launch_flags.OPEN_ENDED)
+@click.command(cls=launch_flags.OpenEnded)
 @click.argument("arguments", nargs=-1, metavar="MODEL [PROMPT] [--ENGINE-OPTION VALUE]...")
 @options.system
 @options.sampling

@@ -1,6 +1,7 @@
 """Where a server is, and what to say when it is not there."""
 
 import ipaddress
+import os
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
@@ -58,8 +59,16 @@ class Endpoint:
 
 def _root_cause(error: BaseException) -> str:
     """HTTP libraries wrap a socket's few plain words in several layers of their own."""
-    while deeper := error.__cause__ or error.__context__:
+    while deeper := _inside(error):
         error = deeper
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) and error.errno:
             break
+    if isinstance(error, ConnectionError) and error.errno:  # asyncio gives these its own words
+        return os.strerror(error.errno)
     return getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+
+
+def _inside(error: BaseException) -> BaseException | None:
+    if isinstance(error, BaseExceptionGroup):  # one for each address that was tried
+        return error.exceptions[0]
+    return error.__cause__ or error.__context__
