@@ -24,6 +24,20 @@ def logs_dir() -> Path:
     return home() / "logs"
 
 
+def engines_dir() -> Path:
+    """The environments that `xinf engines install` has built."""
+    return home() / "engines"
+
+
+def engine_python(engine: str) -> str | None:
+    """The operator's own interpreter for "vllm" or "sglang", as a path or a command."""
+    return os.environ.get(engine_python_variable(engine)) or None
+
+
+def engine_python_variable(engine: str) -> str:
+    return f"XINF_{engine.upper()}_PYTHON"
+
+
 def endpoint() -> str:
     """Where clients look for the server."""
     return os.environ.get("XINF_ENDPOINT") or f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
