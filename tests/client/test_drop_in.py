@@ -198,7 +198,7 @@ def test_a_refusal_is_a_runtime_error_with_the_servers_words(client):
     with pytest.raises(RuntimeError, match="temperature"):
         client.get_model("smol").chat(QUESTION, generate_config={"temperature": -1})
     for model_type in ("embedding", "rerank", "audio"):
-        with pytest.raises(RuntimeError, match=f"{model_type} models"):
+        with pytest.raises(RuntimeError, match=f'serves only the type "LLM", got .{model_type}'):
             client.launch_model("any", model_type)
 
 
