@@ -5,6 +5,7 @@ import sys
 import click
 
 from xinf.cli import terminal
+from xinf.cli.engines import engines
 from xinf.cli.keys import keys
 from xinf.cli.logins import login, logout
 from xinf.cli.logs import logs
@@ -32,6 +33,7 @@ INTERRUPTED = 130  # what a shell reports for a command that Ctrl-C ended
         login,
         logout,
         engine,
+        engines,
         chat,
         generate,
         run,
