@@ -1,9 +1,12 @@
 """Launching by hub id, on a server whose model cache starts empty."""
 
 import shutil
+from pathlib import Path
 
 import pytest
+from xinference_client import RESTfulClient
 
+from tests.cli.commands import output, xinf
 from tests.hub import Hub, smol_files
 from tests.servers import SMOL, Server, free_port, is_gone, wait_until
 
@@ -37,7 +40,7 @@ def progress(server):
     return server.get("/v1/models/acme/chat/progress").json()
 
 
-def test_a_download_reports_progress_can_be_cancelled_and_is_done_once(fresh, hub):
+def test_a_download_reports_progress_is_resumed_after_a_cancel_and_is_done_once(fresh, hub):
     hub.trickle = True
     start_launch(fresh)
     wait_until(lambda: progress(fresh)["bytes_done"] > 2**23, "the weights are arriving")
@@ -52,12 +55,15 @@ def test_a_download_reports_progress_can_be_cancelled_and_is_done_once(fresh, hu
     assert fresh.children() == []
     wait_until(lambda: hub.open_transfers == 0, "the hub sees the connection close")
     assert "cancelled" in progress(fresh)["error"]
-    assert list(fresh.home.rglob("*.incomplete")) == []
+    [partial] = fresh.get("/v1/cache/models").json()["list"]
+    assert not partial["is_complete"]
 
     hub.trickle = False
     start_launch(fresh)
     wait_until(lambda: progress(fresh)["stage"] in ("loading", "failed"), "the download ends")
     assert progress(fresh)["bytes_done"] == midway["bytes_total"]
+    first, second = (start for name, start in hub.transfers if name == "model.safetensors")
+    assert first == 0 < second < partial["size_bytes"]
     assert not any(path.endswith((".bin", ".md")) for path in hub.requests)
     assert fresh.delete("/v1/models/acme/chat").ok
     assert fresh.children() == []
@@ -66,6 +72,32 @@ def test_a_download_reports_progress_can_be_cancelled_and_is_done_once(fresh, hu
     fresh.launch("acme/chat", context_length=2048)
     assert hub.requests == []
     assert fresh.post("/v1/completions", {"model": "acme/chat", "prompt": "A", "max_tokens": 1}).ok
+
+
+def test_a_cached_model_is_listed_and_is_deleted_only_when_nothing_uses_it(fresh):
+    if not fresh.get("/v1/models/acme/chat").ok:
+        fresh.launch("acme/chat", context_length=2048)
+    client = RESTfulClient(fresh.url)
+    with client.session:
+        [cached] = client.list_cached_models()
+        assert (cached["model_version"], cached["is_complete"]) == ("acme/chat", True)
+        weight_bytes = sum(file.stat().st_size for file in smol_files().values())
+        assert cached["size_bytes"] == pytest.approx(weight_bytes, abs=2**12)
+        assert client.list_cached_models("acme/other") == []
+        with pytest.raises(RuntimeError, match="no worker is at"):
+            client.list_cached_models(worker_ip="nowhere")
+        with pytest.raises(RuntimeError, match="is used by 'acme/chat'"):
+            client.confirm_and_remove_model("acme/chat")
+        client.terminate_model("acme/chat")
+        [folder] = client.list_deletable_models("acme/chat")["paths"]
+
+    assert "acme/chat" in output("cached", "-e", fresh.url)
+    declined = xinf("remove-cache", "--model_version", "acme/chat", "-e", fresh.url, stdin="n\n")
+    assert (declined.returncode, Path(folder).exists()) == (1, True)
+    assert folder in declined.stderr
+    output("remove-cache", "acme/chat", "-e", fresh.url, stdin="y\n")
+    assert not Path(folder).exists()
+    assert fresh.delete("/v1/cache/models?model_version=acme/chat").status_code == 404
 
 
 @pytest.mark.parametrize(

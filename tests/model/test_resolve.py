@@ -1,12 +1,9 @@
 import pytest
 
+from tests.model.ggufs import write_gguf
 from tests.servers import SMOL
-from xinf.engine.options import EngineOptions
 from xinf.errors import InvalidRequestError, NotFoundError
-from xinf.model.backends import choose_backend
 from xinf.model.catalog import builtin_families
-from xinf.model.download import has_all_weights
-from xinf.model.downloader import needed_files
 from xinf.model.resolve import resolve
 from xinf.model.spec import HubRepo
 from xinf.protocol.management import LaunchRequest
@@ -32,7 +29,7 @@ def test_a_missing_size_lists_the_real_ones():
 
 
 def test_a_misspelled_name_lists_the_near_ones():
-    with pytest.raises(NotFoundError, match=r"The catalog has gpt-2\."):
+    with pytest.raises(NotFoundError, match=r"The catalog has gpt-2\b"):
         spec_of("gpt2")
 
 
@@ -48,36 +45,78 @@ def test_a_folder_that_holds_no_model_is_refused(path):
         spec_of(path)
 
 
-def test_every_catalog_model_has_a_backend():
-    for family in builtin_families().values():
-        for variant in family.model_specs:
-            size = variant.model_size_in_billions
-            spec = spec_of(family.model_name, model_size_in_billions=size)
-            assert spec.source == HubRepo(variant.model_id)
-            assert choose_backend(spec, None)
+@pytest.mark.parametrize(
+    ("fields", "source"),
+    [
+        ({}, HubRepo("Qwen/QwQ-32B")),
+        ({"quantization": "int4"}, HubRepo("Qwen/QwQ-32B-AWQ")),
+        ({"download_hub": "modelscope"}, HubRepo("Qwen/QwQ-32B", hub="modelscope")),
+        ({"model_format": "ggufv2"}, HubRepo("unsloth/QwQ-32B-GGUF", gguf="Q4_K_M")),
+        ({"model_engine": "llama.cpp"}, HubRepo("unsloth/QwQ-32B-GGUF", gguf="Q4_K_M")),
+        ({"quantization": "q8_0"}, HubRepo("unsloth/QwQ-32B-GGUF", gguf="Q8_0")),
+    ],
+)
+def test_a_launchs_fields_pick_among_a_familys_models(fields, source):
+    assert spec_of("qwq-32b", **fields).source == source
 
 
-def test_a_backend_says_why_it_cannot_run_a_model():
-    with pytest.raises(InvalidRequestError, match=r"Transformers: .* not ggufv2"):
-        choose_backend(spec_of(SMOL, model_format="ggufv2"), "transformers")
+def test_a_quantization_fills_in_a_hub_id():
+    spec = spec_of(
+        "qwen2.5-instruct", model_format="gptq", model_size_in_billions=7, quantization="Int8"
+    )
+    assert spec.source == HubRepo("Qwen/Qwen2.5-7B-Instruct-GPTQ-Int8")
 
 
-def test_engine_options_may_be_strings_and_use_vllms_names():
-    backend = choose_backend(spec_of(SMOL), None)({"max_model_len": "64", "tuned_kernels": "false"})
-    assert backend.options == EngineOptions(context_length=64, tuned_kernels=False)
+def test_the_operators_hub_is_used_where_it_has_the_model(monkeypatch):
+    monkeypatch.setenv("XINF_DOWNLOAD_HUB", "modelscope")
+    assert spec_of("qwen3").source.hub == spec_of("acme/chat").source.hub == "modelscope"
+    assert spec_of("gpt-2").source.hub == "huggingface"
 
 
-def test_only_one_copy_of_the_weights_is_downloaded_and_no_code():
-    junk = ["README.md", "modeling.py", "onnx/config.json", "consolidated.safetensors", "x.gguf"]
-    names = [*junk, "pytorch_model.bin", "config.json", "tokenizer.json"]
-    assert needed_files(names) == ["config.json", "tokenizer.json", "pytorch_model.bin"]
-    assert needed_files([*names, "model.safetensors"])[2:] == ["model.safetensors"]
+@pytest.mark.parametrize("name", ["gpt-2", "acme/chat"])
+def test_a_hub_that_cannot_supply_the_model_is_refused(name):
+    with pytest.raises(InvalidRequestError, match="huggingface") as refusal:
+        spec_of(name, download_hub="csghub")
+    assert refusal.value.param == "download_hub"
 
 
-def test_a_download_that_lacks_a_shard_does_not_count_as_cached(tmp_path):
-    index = '{"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}'
-    (tmp_path / "model.safetensors.index.json").write_text(index)
-    (tmp_path / "model-1.safetensors").touch()
-    assert not has_all_weights(tmp_path)
-    (tmp_path / "model-2.safetensors").touch()
-    assert has_all_weights(tmp_path)
+@pytest.mark.parametrize(
+    ("name", "fields", "gguf"),
+    [
+        ("acme/chat", {}, None),
+        ("acme/chat", {"quantization": "4-bit"}, None),
+        ("acme/chat", {"quantization": "IQ4_XS"}, "IQ4_XS"),
+        ("acme/chat", {"model_format": "ggufv2"}, "auto"),
+        ("acme/chat-GGUF", {}, "auto"),
+    ],
+)
+def test_a_hub_id_asks_for_gguf_files_when_the_launch_does(name, fields, gguf):
+    assert spec_of(name, **fields).source == HubRepo(name, gguf=gguf)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "acme/chat"])
+def test_the_launchs_thinking_default_is_carried(name):
+    assert spec_of(name, enable_thinking=False).enable_thinking is False
+
+
+def test_a_gguf_file_is_a_model_and_keeps_its_name_if_it_is_a_link(tmp_path):
+    (link := tmp_path / "house-Q8_0.gguf").symlink_to(write_gguf(tmp_path / "blob"))
+    spec = spec_of(str(link))
+    assert (spec.name, spec.source) == ("house-Q8_0", link)
+    assert (spec.format, spec.quantization) == ("ggufv2", "Q8_0")
+    assert spec_of("qwen3", model_path=str(link)).format == "ggufv2"
+    for field, value in [("quantization", "Q4_0"), ("model_format", "pytorch")]:
+        with pytest.raises(InvalidRequestError) as refusal:
+            spec_of(str(link), **{field: value})
+        assert refusal.value.param == field
+
+
+def test_a_folder_of_gguf_files_is_picked_from_by_quantization(tmp_path):
+    usual = write_gguf(tmp_path / "m-Q4_K_M.gguf")
+    first, second = (write_gguf(tmp_path / f"big/m-F16-0000{n}-of-00002.gguf") for n in (1, 2))
+    assert spec_of(str(tmp_path)).source == usual
+    assert spec_of(str(tmp_path), quantization="f16").source == first
+    assert spec_of(str(second)).source == first
+    second.unlink()
+    with pytest.raises(InvalidRequestError, match=r"00002-of-00002\.gguf is missing"):
+        spec_of(str(first))

@@ -2,10 +2,14 @@
 
 import logging
 from collections.abc import Mapping
+from difflib import get_close_matches
 
+from xinf.cluster.roster import abridged
 from xinf.cluster.store import Store
-from xinf.errors import ConflictError, InvalidRequestError, NotFoundError
-from xinf.model.catalog import Family, builtin_families, parse_family
+from xinf.errors import ConflictError, InvalidRequestError, LaunchError, NotFoundError
+from xinf.model.catalog import builtin_families, parse_families
+from xinf.model.family import Family
+from xinf.model.llm.parsing.format import choose_format
 
 logger = logging.getLogger(__name__)
 
@@ -18,12 +22,13 @@ class Registry:
         self._registered: dict[str, Family] = {}
         for name, document in store.read("registrations").items():
             try:
-                self._registered[name] = parse_family(document)
+                [self._registered[name]] = parse_families(document)
             except InvalidRequestError as error:
                 logger.error("The saved registration of %r cannot be restored: %s", name, error)
 
     @property
     def families(self) -> Mapping[str, Family]:
+        """A registered family keeps its name if a later release builds in one like it."""
         return {**builtin_families(), **self._registered}
 
     def is_builtin(self, name: str) -> bool:
@@ -32,22 +37,33 @@ class Registry:
     def find(self, name: str) -> Family:
         if family := self.families.get(name.lower()):
             return family
-        raise NotFoundError(
-            f"No model family is named {name!r:.260}. There are {', '.join(sorted(self.families))}."
-        )
+        near = get_close_matches(name.lower()[:200], self.families)
+        hint = f"The nearest are {', '.join(near)}." if near else "See `xinf registrations`."
+        raise NotFoundError(f"No model family is named {name!r:.260}. {hint}")
+
+    def names_by_repo(self) -> dict[str, str]:
+        """For each hub id, a family that lists it."""
+        families = reversed(list(self.families.values()))  # so that a built-in one wins
+        return {each.id: f.model_name for f in families for each in f.variants if each.id}
 
     def register(self, document: str, persist: bool) -> None:
-        family = parse_family(document)
-        name = family.model_name.lower()
-        if name in self.families:
+        """All the families in the document, or none of them."""
+        added = {family.model_name.lower(): family for family in parse_families(document)}
+        known = self.families
+        if taken := [repr(family.model_name) for name, family in added.items() if name in known]:
             raise ConflictError(
-                f"A model family is already named {family.model_name!r}. Choose another name, or "
-                "unregister that one if it is not built in.",
+                f"A model family is already named {abridged(taken, ', ')}, so nothing was "
+                "registered. Choose another name, or unregister that one if it is not built in.",
                 param="model.model_name",
             )
+        for family in added.values():
+            _check_tool_parser(family)
         if persist:
-            self._store.put("registrations", name, family.model_dump_json())
-        self._registered[name] = family
+            rows = {name: f.model_dump_json(exclude_defaults=True) for name, f in added.items()}
+            self._store.replace("registrations", self._store.read("registrations") | rows)
+        self._registered |= added
+        if left_out := sorted({each for family in added.values() for each in family.left_out()}):
+            logger.warning("Registered without what xinf does not use: %s", ", ".join(left_out))
 
     def unregister(self, name: str) -> None:
         family = self.find(name)
@@ -55,3 +71,13 @@ class Registry:
             raise InvalidRequestError(f"{family.model_name} is built in, and cannot be removed.")
         self._store.delete("registrations", name.lower())
         del self._registered[name.lower()]
+
+
+def _check_tool_parser(family: Family) -> None:
+    """Now, and not at a launch when the weights have been downloaded."""
+    try:
+        choose_format("", family.tool_parser)
+    except LaunchError as error:
+        raise InvalidRequestError(
+            f"{family.model_name}: {error.message}", param="model.tool_parser"
+        ) from None

@@ -1,59 +1,22 @@
-"""Model families in Xinference's JSON format. The built-in ones have one file each."""
+"""Reading model families: the built-in ones, which have a file each, and those that users write.
 
+`python -m xinf.model.catalog` prints the JSON Schema of a family.
+"""
+
+import json
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import ValidationError
+from pydantic_core import from_json
 
+from xinf.errors import InvalidRequestError
+from xinf.model.family import Family
 from xinf.protocol.body import explain
 
-HUB_ID = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
-_WORD = r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,199}"
-
-
-class _Entry(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
-
-
-class Variant(_Entry):
-    """One size, format and quantization of a family."""
-
-    model_format: str
-    model_size_in_billions: int | str  # "0_5" is 0.5
-    quantization: str
-    model_hub: Literal["huggingface"] = "huggingface"
-    model_id: Annotated[str, Field(pattern=f"^{HUB_ID}$")] | None = None
-    model_revision: Annotated[str, Field(pattern=f"^{_WORD}(/{_WORD})*$")] | None = None
-    model_uri: Annotated[str, Field(pattern=r"^(file://)?/[^\x00-\x1f]*$")] | None = None
-
-    @model_validator(mode="after")
-    def _check_source(self) -> Self:
-        if self.model_id is None and self.model_uri is None:
-            raise ValueError("give a model_id on the hub, or a folder as model_uri")
-        return self
-
-
-class Family(_Entry):
-    version: Literal[2]
-    model_name: Annotated[str, Field(pattern=f"^{_WORD}$")]
-    model_description: str = ""
-    model_lang: tuple[str, ...]
-    model_ability: tuple[str, ...]
-    model_specs: tuple[Variant, ...] = Field(min_length=1)  # the first is the default
-    chat_template: str | None = None
-    stop: tuple[str, ...] = ()
-    stop_token_ids: frozenset[int] = frozenset()
-
-
-def parse_family(document: str) -> Family:
-    """A family from a user. The error names the field at fault."""
-    try:
-        return Family.model_validate_json(document)
-    except ValidationError as error:
-        finding = error.errors()[0]
-        raise explain({**finding, "loc": ("model", *finding["loc"])}) from None
+MAX_FAMILIES = 1000  # in one document
 
 
 @cache
@@ -62,3 +25,46 @@ def builtin_families() -> Mapping[str, Family]:
     paths = sorted(Path(__file__).parent.glob("*/families/*.json"))
     families = [Family.model_validate_json(path.read_bytes()) for path in paths]
     return {family.model_name.lower(): family for family in families}
+
+
+def parse_families(document: str) -> list[Family]:
+    """One family or an array of them, from a user. The error names the line or field at fault."""
+    try:
+        found = from_json(document.removeprefix("\ufeff"), allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidRequestError(f"model: not valid JSON: {error}.", param="model") from None
+    if not isinstance(found, list):
+        return [_parse_family(found, ("model",))]
+    if not 0 < len(found) <= MAX_FAMILIES:
+        raise InvalidRequestError(
+            f"model: an array holds from 1 to {MAX_FAMILIES} families, and this has {len(found)}.",
+            param="model",
+        )
+    families: dict[str, Family] = {}
+    for index, entry in enumerate(found):
+        family = _parse_family(entry, ("model", index))
+        if families.setdefault(family.model_name.lower(), family) is not family:
+            param = f"model[{index}].model_name"
+            raise InvalidRequestError(f"{param}: {family.model_name} comes twice.", param=param)
+    return list(families.values())
+
+
+def json_schema() -> str:
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(dialect | Family.model_json_schema(), indent=2)
+
+
+def _parse_family(entry: Any, place: tuple[str | int, ...]) -> Family:
+    try:
+        if isinstance(entry, dict) and "language" in entry and "model_lang" not in entry:
+            problem = "this is an embedding or rerank family, and xinf serves only LLMs"
+            raise explain({"loc": place, "type": "value_error", "msg": problem, "input": entry})
+        return Family.model_validate(entry)
+    except ValidationError as error:
+        finding = error.errors()[0]
+        path = [part for part in finding["loc"] if part != "[key]"]
+        raise explain({**finding, "loc": (*place, *path)}) from None
+
+
+if __name__ == "__main__":
+    print(json_schema())

@@ -9,138 +9,63 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from fnmatch import fnmatch
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from xinf import settings
 from xinf.errors import LaunchError, error_from_response
-from xinf.model import gguf
-from xinf.model.files import gguf_parts, is_gguf, quantization_in
+from xinf.model.cache import find_cached, repo_folder, snapshot_folder
 from xinf.model.spec import GGUF, HubRepo
+from xinf.model.survey import Survey
+
+__all__ = ["Survey", "fetch", "survey"]
 
 T = TypeVar("T")
 
-_GRACE_SECONDS = 3  # for the child to delete its partial file
+_GRACE_SECONDS = 3  # for the child to close its partial file
 _SURVEY_SECONDS = 25
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the first kind that a model has
-
-
-@dataclass(frozen=True, slots=True)
-class Survey:
-    """What a memory estimate needs to know of a model's files."""
-
-    config: dict[str, Any]
-    weight_bytes: int
-    format: str = "pytorch"
-    quantization: str = "none"
+_MAX_REPORT_BYTES = 2**24  # a survey's holds a whole config.json
 
 
 async def fetch(source: HubRepo | Path, on_progress: Callable[[int, int], None]) -> Path:
-    """The model's folder or first GGUF file. `on_progress` gets the bytes done and the bytes in all."""
+    """The model's folder or first GGUF file. `on_progress` gets the bytes done and in all."""
     if isinstance(source, Path):
         if not await _ask_disk(source, source.exists):
             raise LaunchError(f"{source} is missing on this worker.")
         return source
-    if folder := await _ask_disk(source.id, lambda: find_cached(source)):
-        return folder
-    return Path((await _ask_hub("download", source, on_progress))["folder"])
+    if path := await _ask_disk(source.id, lambda: find_cached(source)):
+        return path
+    return Path((await _ask_hub("download", source, on_progress))["path"])
 
 
 async def survey(source: HubRepo | Path) -> Survey:
     """Downloads no weights, and asks the hub only about a model that is not cached."""
-    folder = source if isinstance(source, Path) else await asyncio.to_thread(find_cached, source)
-    if folder is not None:
-        return await asyncio.to_thread(_survey_folder, folder)
-    assert isinstance(source, HubRepo)
+    if isinstance(source, Path):
+        return await asyncio.to_thread(Survey.of_path, source)
+    if cached := await asyncio.to_thread(_survey_cached, source):
+        return cached
     try:
         async with asyncio.timeout(_SURVEY_SECONDS):
             found = await _ask_hub("survey", source, lambda *_: None)
     except TimeoutError:
         raise LaunchError(
             f"{source.id} is not cached, and the hub did not answer in {_SURVEY_SECONDS} seconds. "
-            "Check the network and HF_ENDPOINT."
+            f"Check the network{' and HF_ENDPOINT' * (source.hub == 'huggingface')}."
         ) from None
-    return _of_config(_read_config(Path(found["folder"])), found["weight_bytes"])
+    pinned = replace(source, gguf=found["gguf"]) if found["gguf"] else None
+    return replace(Survey(**found["survey"]), pinned=pinned)
 
 
-def weight_files(names: Iterable[str]) -> list[str]:
-    """One copy of the weights, of the files at a model's top level."""
-    names = sorted(name for name in names if "/" not in name)
-    kinds = ([name for name in names if fnmatch(name, pattern)] for pattern in _WEIGHTS)
-    return next(filter(None, kinds), [])
-
-
-def find_cached(repo: HubRepo) -> Path | None:
-    """The repository's folder if all that is needed is on disk. Never asks the hub."""
-    from huggingface_hub import try_to_load_from_cache  # slow, and only a launch needs it
-
-    try:
-        config = try_to_load_from_cache(repo.id, "config.json", revision=repo.revision)
-    except ValueError:  # a malformed id, which the download explains
+def _survey_cached(repo: HubRepo) -> Survey | None:
+    if (path := find_cached(repo)) is None:
         return None
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    has_tokenizer = any((folder / name).exists() for name in _TOKENIZER_FILES)
-    return folder if has_tokenizer and has_all_weights(folder) else None
-
-
-def has_all_weights(folder: Path) -> bool:
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / name).exists():
-            return True
-        if (index := folder / f"{name}.index.json").exists():
-            shards = set(json.loads(index.read_bytes())["weight_map"].values())
-            return all((folder / shard).exists() for shard in shards)
-    return False
-
-
-def _survey_folder(folder: Path) -> Survey:
-    try:
-        if is_gguf(folder.name) and not folder.is_dir():
-            size = sum(folder.with_name(part).stat().st_size for part in gguf_parts(folder.name))
-            metadata = gguf.read_metadata(folder)
-            quantization = quantization_in(folder.name) or gguf.file_type(metadata) or "none"
-            return Survey(gguf.to_config(metadata), size, GGUF, quantization)
-        names = weight_files(path.name for path in folder.iterdir())
-        weight_bytes = sum((folder / name).stat().st_size for name in names)
-    except OSError as error:
-        raise LaunchError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    return _of_config(_read_config(folder), weight_bytes)
-
-
-def _of_config(config: dict[str, Any], weight_bytes: int) -> Survey:
-    found = config.get("quantization_config")
-    if not isinstance(found, dict) or not found:
-        return Survey(config, weight_bytes)
-    method = str(found.get("quant_method", "")).lower()
-    if method in ("gptq", "awq"):
-        return Survey(config, weight_bytes, method, f"Int{found.get('bits', 4)}")
-    if method == "bitsandbytes" or found.get("load_in_4bit") or found.get("load_in_8bit"):
-        return Survey(
-            config, weight_bytes, "bnb", "8-bit" if found.get("load_in_8bit") else "4-bit"
-        )
-    if not method:
-        return Survey(config, weight_bytes, "mlx", f"{found.get('bits', 4)}bit")
-    return Survey(config, weight_bytes, method, method)
-
-
-def _read_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
-    try:
-        config = json.loads(path.read_bytes())
-    except OSError as error:
-        raise LaunchError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise LaunchError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(config, dict):
-        raise LaunchError(f"{path} should hold a JSON object.")
-    return config
+    if (found := Survey.of_path(path)).format != GGUF:
+        return found
+    name = path.relative_to(snapshot_folder(repo)).as_posix()
+    return replace(found, pinned=replace(repo, gguf=name))
 
 
 async def _ask_disk(model: Path | str, look: Callable[[], T]) -> T:
@@ -166,22 +91,21 @@ async def _next_report(reports: asyncio.StreamReader, repo: HubRepo) -> bytes:
 
 
 def _last_written(repo: HubRepo) -> float:
-    from huggingface_hub.constants import HF_HUB_CACHE
-
     latest = 0.0
-    for blob in Path(HF_HUB_CACHE, f"models--{repo.id.replace('/', '--')}").glob("blobs/*"):
+    for path in repo_folder(repo).rglob("*"):
         with suppress(OSError):  # a finished one is renamed
-            latest = max(latest, blob.stat().st_mtime)
+            latest = max(latest, path.stat().st_mtime)
     return latest
 
 
 async def _ask_hub(job: str, repo: HubRepo, on_progress: Callable[[int, int], None]) -> Any:
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "xinf.model.downloader"),
-        *(job, repo.id, repo.revision or "main"),
+        *(job, json.dumps(asdict(repo))),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
-        env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+        env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"},
+        limit=_MAX_REPORT_BYTES,
         start_new_session=True,
     )
     assert child.stdin is not None

@@ -20,8 +20,9 @@ def find_model(path: str, gguf: str | None, param: str) -> Path:
         folder = given.resolve()
         if gguf is None and has_config(folder) and not _is_only_gguf(folder):
             return folder
-        if has_config(folder) or files.gguf_models(list_files(folder)):
-            return folder / files.choose_gguf(list_files(folder), gguf or files.AUTO, path)[0]
+        names = list_files(folder)
+        if has_config(folder) or files.gguf_models(names):
+            return folder / files.choose_gguf(names, gguf or files.AUTO, path)[0]
     raise InvalidRequestError(
         f"{path} is not a model on the server: there is no config.json or GGUF file there.",
         param=param,
@@ -30,6 +31,8 @@ def find_model(path: str, gguf: str | None, param: str) -> Path:
 
 def holds_model(path: str) -> bool:
     with suppress(OSError):
+        if files.is_gguf(path) and Path(path).is_file():
+            return True
         return has_config(Path(path)) or bool(files.gguf_models(list_files(Path(path))))
     return False
 

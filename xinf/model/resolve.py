@@ -1,37 +1,61 @@
-"""From what a launch says (a catalog name, a hub id or a folder) to one model spec."""
+"""From what a launch says (a catalog name, a hub id or a path) to one model spec."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
+from typing import cast, get_args
 
 from xinf.errors import InvalidRequestError, NotFoundError
-from xinf.model.catalog import HUB_ID, Family
+from xinf.model.catalog import builtin_families
+from xinf.model.family import HUB_ID, Family, Variant
 from xinf.model.files import AUTO, gguf_stem, is_gguf, is_gguf_quantization, quantization_in
 from xinf.model.local import find_model, holds_model, is_gguf_file
-from xinf.model.spec import GGUF, HubRepo, ModelSpec
+from xinf.model.spec import GGUF, Hub, HubRepo, ModelSpec
 from xinf.protocol.management import LaunchRequest
+
+_CHOICES = {  # a launch's fields, and the variant's that they pick by
+    "model_format": "format",
+    "model_size_in_billions": "size",
+    "quantization": "quantization",
+    "download_hub": "hub",
+}
 
 
 def resolve(request: LaunchRequest, families: Mapping[str, Family]) -> ModelSpec:
-    name = request.model_name
-    if family := families.get(name.lower()):
-        return _from_family(family, request)
+    family = families.get(request.model_name.lower())
+    spec = _from_family(family, request) if family else _from_name(request, families)
+    spec = replace(spec, enable_thinking=request.enable_thinking)
+    if isinstance(spec.source, HubRepo) or not is_gguf_file(spec.source):
+        return spec
+    if (request.model_format or GGUF).lower() != GGUF:
+        raise InvalidRequestError(
+            f"model_format: {spec.source} is a GGUF file, not {request.model_format}.",
+            param="model_format",
+        )
+    return replace(spec, format=GGUF, quantization=quantization_in(spec.source.name) or "none")
 
+
+def _from_name(request: LaunchRequest, families: Mapping[str, Family]) -> ModelSpec:
+    name, gguf = request.model_name, _gguf_choice(request)
     source: HubRepo | Path
     if request.model_path:
-        source = find_model(request.model_path, _gguf_choice(request), "model_path")
-    elif name.startswith(("/", ".", "~")) or is_gguf(name) or holds_model(name):
-        source = find_model(name, _gguf_choice(request), "model_name")
-        name = gguf_stem(source.name) if is_gguf(name) else Path(name).expanduser().resolve().name
+        source = find_model(request.model_path, gguf, "model_path")
+    elif name.startswith(("/", ".", "~")) or holds_model(name):
+        source = find_model(name, gguf, "model_name")
+        given = Path(name).expanduser()
+        name = gguf_stem(source.name) if is_gguf_file(given) else given.resolve().name
     elif re.fullmatch(HUB_ID, name):
-        source = HubRepo(name)
+        if gguf is None and request.model_format is None and name.lower().endswith("gguf"):
+            gguf = AUTO
+        source = HubRepo(name, hub=_hub(request.download_hub or "huggingface"), gguf=gguf)
     else:
-        near = get_close_matches(name.lower(), families) or sorted(families)
+        near = get_close_matches(name.lower(), families)
+        hint = f"The catalog has {', '.join(near)}." if near else "See `xinf registrations`."
         raise NotFoundError(
-            f"{name!r} is not a catalog name, a hub id like 'owner/name', or a folder on the "
-            f"server. The catalog has {', '.join(near)}.",
+            f"{name!r} is not a catalog name, a hub id like 'owner/name', or a folder or GGUF "
+            f"file on the server. {hint}",
             param="model_name",
             code="model_not_found",
         )
@@ -41,68 +65,101 @@ def resolve(request: LaunchRequest, families: Mapping[str, Family]) -> ModelSpec
             "model. Leave it out.",
             param="model_size_in_billions",
         )
-    spec = ModelSpec(
+    return ModelSpec(
         name,
         source,
-        format=(request.model_format or "pytorch").lower(),
+        format=(request.model_format or (GGUF if gguf else "pytorch")).lower(),
         quantization=(request.quantization or "none").lower(),
     )
-    return _as_found(spec)
 
 
 def _gguf_choice(request: LaunchRequest) -> str | None:
-    wanted = request.quantization or ""
-    if is_gguf(wanted) or is_gguf_quantization(wanted):
-        return wanted
-    return AUTO if (request.model_format or "").lower() == GGUF else None
+    wanted = request.quantization or "none"
+    if request.model_format is not None:
+        is_asked = request.model_format.lower() == GGUF
+    else:
+        is_asked = _is_for_llama_cpp(request) or is_gguf(wanted) or is_gguf_quantization(wanted)
+    if not is_asked:
+        return None
+    return AUTO if wanted.lower() == "none" else wanted
 
 
-def _as_found(spec: ModelSpec) -> ModelSpec:
-    if isinstance(spec.source, Path) and is_gguf_file(spec.source):
-        return replace(spec, format=GGUF, quantization=quantization_in(spec.source.name) or "none")
-    return spec
+def _is_for_llama_cpp(request: LaunchRequest) -> bool:
+    return (request.model_engine or "").lower() == "llama.cpp"
+
+
+def _hub(name: str) -> Hub:
+    if name.lower() not in get_args(Hub):
+        raise InvalidRequestError(
+            f"xinf cannot download from {name}. Its hubs are {', '.join(get_args(Hub))}.",
+            param="download_hub",
+        )
+    return cast(Hub, name.lower())
 
 
 def _from_family(family: Family, request: LaunchRequest) -> ModelSpec:
-    variants = list(family.model_specs)
-    for field in ("model_format", "model_size_in_billions", "quantization"):
-        if (wanted := getattr(request, field)) is None:
-            continue
-        offered = [_plain(getattr(variant, field)) for variant in variants]
-        if _plain(wanted) not in offered:
-            raise InvalidRequestError(
-                f"{family.model_name} has no {field} {wanted}. "
-                f"Choose from {', '.join(dict.fromkeys(offered))}.",
-                param=field,
-            )
-        variants = [v for v in variants if _plain(getattr(v, field)) == _plain(wanted)]
-    chosen = variants[0]
+    chosen = _choose(family, request)
     source: HubRepo | Path
     if request.model_path:
         source = find_model(request.model_path, _gguf_choice(request), "model_path")
-    elif chosen.model_uri:
-        source = find_model(chosen.model_uri.removeprefix("file://"), None, "model_name")
+    elif chosen.path:
+        source = find_model(chosen.path, chosen.gguf, "model_name")
     else:
-        assert chosen.model_id is not None
-        source = HubRepo(chosen.model_id, chosen.model_revision)
-    spec = ModelSpec(
+        assert chosen.id is not None
+        source = HubRepo(chosen.id, chosen.revision, _hub(chosen.hub), chosen.gguf)
+
+    base = builtin_families().get((family.model_family or "").lower(), family)
+    tagged = family if family.reasoning_start_tag else base
+    start, end = tagged.reasoning_start_tag, tagged.reasoning_end_tag
+    # The catalog's lengths only describe: a model's own files know better.
+    is_builtin = family is builtin_families().get(family.model_name.lower())
+    # In place of a template, Xinference allows the name of the family whose own it is.
+    template = family.chat_template if "{" in (family.chat_template or "") else None
+    return ModelSpec(
         family.model_name,
         source,
-        format=chosen.model_format,
+        format=chosen.format,
         quantization=chosen.quantization,
-        family=family.model_name,
-        size_in_billions=chosen.model_size_in_billions,
+        family=family.model_family or family.model_name,
+        size_in_billions=chosen.size,
+        context_length=None if is_builtin else family.context_length,
         languages=family.model_lang,
-        chat_template=family.chat_template,
-        stop=family.stop,
-        stop_token_ids=family.stop_token_ids,
+        chat_template=template,
+        stop=family.stop or base.stop,
+        stop_token_ids=frozenset(family.stop_token_ids),
+        reasoning_tags=(start, end) if start and end else None,
+        tool_parser=family.tool_parser or base.tool_parser,
     )
-    return _as_found(spec)
+
+
+def _choose(family: Family, request: LaunchRequest) -> Variant:
+    variants: Sequence[Variant] = family.variants
+    narrowed = ""
+    for field, attribute in _CHOICES.items():
+        if (wanted := getattr(request, field)) is None:
+            continue
+        matches = [each for each in variants if _plain(getattr(each, attribute)) == _plain(wanted)]
+        if not matches:
+            offered = dict.fromkeys(_plain(getattr(each, attribute)) for each in variants)
+            raise InvalidRequestError(
+                f"{family.model_name} has no {field} {wanted}{narrowed}. "
+                f"Choose from {', '.join(offered)}.",
+                param=field,
+            )
+        variants = matches
+        narrowed += f" {'and' if narrowed else 'with'} {field} {wanted}"
+
+    if _is_for_llama_cpp(request):
+        variants = [each for each in variants if each.format == GGUF] or variants
+    # The first spec that is left: unquantized if it can be, and from the usual hub if it is there.
+    first, hub = variants[0], "huggingface"
+    alike = (each for each in variants if (each.format, each.size) == (first.format, first.size))
+    return min(alike, key=lambda each: (each.hub != hub, each.quantization != "none"))
 
 
 def _plain(value: object) -> str:
-    """One spelling for comparing: "0_5", "0.50" and 0.5 agree, and so do "Q4_0" and "q4_0"."""
+    """One spelling for comparing: "0_5", "0.50" and 0.5 agree, as do "FP16" and "f16"."""
     try:
         return f"{float(str(value).replace('_', '.')):g}"
     except ValueError:
-        return str(value).lower()
+        return re.sub("^fp(16|32)$", r"f\1", str(value).lower())

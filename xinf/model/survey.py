@@ -1,0 +1,73 @@
+"""What a model's files say about it, without the weights being read."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from xinf.errors import LaunchError
+from xinf.model import files, gguf
+from xinf.model.local import is_gguf_file
+from xinf.model.spec import GGUF, HubRepo
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """What the choice of an engine and a memory estimate need to know."""
+
+    config: dict[str, Any]  # in transformers' terms, for GGUF too
+    weight_bytes: int
+    format: str = "pytorch"
+    quantization: str = "none"
+    # For a repository's GGUF model, the source narrowed to its file, so that all workers agree.
+    pinned: HubRepo | None = None
+
+    @classmethod
+    def of_path(cls, path: Path) -> Self:
+        try:
+            if is_gguf_file(path):
+                parts = [path.with_name(part) for part in files.gguf_parts(path.name)]
+                size = sum(part.stat().st_size for part in parts)
+                return cls.of_gguf(path.name, gguf.read_metadata(path), size)
+            names = files.weight_files(entry.name for entry in path.iterdir())
+            size = sum((path / name).stat().st_size for name in names)
+        except OSError as error:
+            raise LaunchError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        return cls.of_config(path / "config.json", size)
+
+    @classmethod
+    def of_gguf(cls, name: str, metadata: Mapping[str, Any], weight_bytes: int) -> Self:
+        quantization = files.quantization_in(name) or gguf.file_type(metadata) or "none"
+        return cls(gguf.to_config(metadata), weight_bytes, GGUF, quantization)
+
+    @classmethod
+    def of_config(cls, path: Path, weight_bytes: int) -> Self:
+        config = _read_config(path)
+        return cls(config, weight_bytes, *_storage(config.get("quantization_config")))
+
+
+def _storage(settings: object) -> tuple[str, str]:
+    """A format and a quantization, as Xinference's catalog spells them."""
+    if not isinstance(settings, dict) or not settings:
+        return "pytorch", "none"
+    method = str(settings.get("quant_method", "")).lower()
+    if method in ("gptq", "awq"):
+        return method, f"Int{settings.get('bits', 4)}"
+    if method == "bitsandbytes" or settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return "bnb", "8-bit" if settings.get("load_in_8bit") else "4-bit"
+    if not method:  # MLX is the one that does not name itself
+        return "mlx", f"{settings.get('bits', 4)}bit"
+    return method, method
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except OSError as error:
+        raise LaunchError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise LaunchError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(config, dict):
+        raise LaunchError(f"{path} should hold a JSON object.")
+    return config
