@@ -21,12 +21,14 @@ _MAX_REQUESTS = 2000
 
 
 def environment(folder):
-    """Short timeouts, a proxy that must not be used, and the backend of faulty_backend.py."""
+    """Short timeouts, a proxy that must not be used, and the backends in this folder."""
     plugin = folder / "faulty-1.dist-info"
     plugin.mkdir()
     (plugin / "METADATA").write_text("Name: faulty\nVersion: 1\n")
     (plugin / "entry_points.txt").write_text(
-        "[xinf.backends]\nfaulty = tests.cluster.faulty_backend\n"
+        "[xinf.backends]\n"
+        "faulty = tests.cluster.faulty_backend\n"
+        "spanning = tests.cluster.spanning_backend\n"
     )
     dead_proxy = f"http://127.0.0.1:{free_port()}"
     return {

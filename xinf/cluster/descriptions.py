@@ -1,6 +1,7 @@
 """The supervisor's knowledge, in the words of the API."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 
 from xinf.cluster.choice import why_not
 from xinf.cluster.deployment import Deployment
@@ -10,7 +11,7 @@ from xinf.cluster.reconcile import Decision
 from xinf.cluster.roster import Roster
 from xinf.cluster.state import Launch, ReplicaStatus, WorkerReport
 from xinf.model.backends import all_backends
-from xinf.model.catalog import Family
+from xinf.model.family import Family
 from xinf.model.spec import HubRepo, ModelSpec
 from xinf.protocol.management import (
     DeviceDescription,
@@ -115,15 +116,15 @@ def describe_plan(launch: Launch, decision: Decision) -> LaunchPlan:
 
 def describe_offers(family: Family, reports: Collection[WorkerReport]) -> list[EngineOffer]:
     roster, name, offers = Roster(reports), family.model_name, []
-    for variant in family.model_specs:
-        source = HubRepo(variant.model_id or name)
-        spec = ModelSpec(name, source, variant.model_format, variant.quantization, family=name)
+    variants = dict.fromkeys((v.format, v.size, v.quantization) for v in family.variants)
+    for model_format, size, quantization in variants:
+        spec = ModelSpec(name, HubRepo(name), model_format, quantization, family=name)
         offers += [
             EngineOffer(
                 model_engine=backend.name,
-                model_format=variant.model_format,
-                model_size_in_billions=variant.model_size_in_billions,
-                quantization=variant.quantization,
+                model_format=model_format,
+                model_size_in_billions=size,
+                quantization=quantization,
                 problem=why_not(backend, spec, roster),
             )
             for backend in all_backends()
@@ -131,8 +132,14 @@ def describe_offers(family: Family, reports: Collection[WorkerReport]) -> list[E
     return offers
 
 
-def describe_workers(reports: Collection[WorkerReport]) -> list[WorkerDescription]:
+def describe_workers(
+    reports: Collection[WorkerReport], models: Iterable[ModelDescription]
+) -> list[WorkerDescription]:
     room = Room(reports)
+    hosted: defaultdict[str, dict[str, ModelDescription]] = defaultdict(dict)
+    for model in models:
+        for replica in model.replicas:
+            hosted[replica.worker][model.id] = model
     return [
         WorkerDescription(
             address=report.address,
@@ -159,6 +166,7 @@ def describe_workers(reports: Collection[WorkerReport]) -> list[WorkerDescriptio
                 for name, engine in report.engines.items()
             ],
             replicas=[_describe_replica(Placed(report.address, r)) for r in report.replicas],
+            models=hosted[report.address],
         )
         for report in sorted(reports, key=lambda report: report.address)
     ]

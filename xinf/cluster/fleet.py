@@ -5,13 +5,15 @@ and nothing is ordered twice.
 """
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Protocol
 
 from xinf.cluster.state import Assignment, ReplicaStatus, WorkerReport
-from xinf.model.download import Survey
-from xinf.model.spec import ModelSpec
+from xinf.model.spec import HubRepo, ModelSpec
+from xinf.model.survey import Survey
+from xinf.protocol.cache import CachedModel
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +28,12 @@ class WorkerHandle(Protocol):
     async def refresh(self) -> WorkerReport: ...
 
     async def free_port(self) -> int: ...
+
+    async def cached_models(self) -> list[CachedModel]: ...
+
+    async def remove_cached(
+        self, version: str, launched: Mapping[str, HubRepo | Path], dry_run: bool
+    ) -> list[str]: ...
 
     async def logs(self, launch_id: str, lines: int) -> str: ...
 

@@ -54,10 +54,10 @@ class Hardware:
         return ",".join(pynvml.nvmlDeviceGetUUID(self._gpus[index]) for index in gpus)
 
     def used_bytes(self, pid: int, gpus: Sequence[int]) -> int:
-        """What the process holds on its devices; on GPUs, with the rest of its process group."""
+        """What the process holds on its devices, with the child server that it may have."""
         with suppress(psutil.Error, pynvml.NVMLError):
             if self.kind_of(gpus) != "cuda":
-                return psutil.Process(pid).memory_info().rss
+                return _resident_bytes(psutil.Process(pid))
             return sum(
                 process.usedGpuMemory or 0
                 for index in gpus
@@ -65,6 +65,14 @@ class Hardware:
                 if _group_of(process.pid) == pid
             )
         return 0
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    total: int = process.memory_info().rss
+    for child in process.children(recursive=True):
+        with suppress(psutil.Error):  # it has just ended
+            total += child.memory_info().rss
+    return total
 
 
 def _group_of(pid: int) -> int | None:

@@ -8,9 +8,9 @@ from uuid import uuid4
 from xinf.cluster.choice import candidates
 from xinf.cluster.state import Constraints, Launch, Pin
 from xinf.errors import InvalidRequestError
-from xinf.model.download import Survey
 from xinf.model.memory import Architecture
-from xinf.model.spec import ModelSpec
+from xinf.model.spec import GGUF, ModelSpec
+from xinf.model.survey import Survey
 from xinf.model.trust import check_variables
 from xinf.protocol.management import LaunchRequest, Placement, is_valid_uid
 
@@ -22,7 +22,8 @@ def from_request(request: LaunchRequest, spec: ModelSpec) -> Launch:
     check_variables(request.envs)
     uid = request.model_uid or spec.name[:200]
     if not is_valid_uid(uid):
-        uid = "-".join(re.findall(r"\w+", uid, re.ASCII)) or "model"
+        uid = "-".join(re.findall(r"\w+", uid, re.ASCII))
+        uid = uid if is_valid_uid(uid) else "model"
     launch = Launch(
         uuid4().hex,
         uid,
@@ -52,9 +53,13 @@ def as_surveyed(launch: Launch, files: Survey) -> Launch:
     if files.format != "pytorch":
         if spec.family is None and spec.format not in ("pytorch", files.format):
             raise _other_format(spec, files)
-        is_named = spec.format == files.format and spec.quantization != "none"
-        quantization = spec.quantization if is_named else files.quantization
-        spec = replace(spec, format=files.format, quantization=quantization)
+        is_labelled = spec.family and spec.format == files.format != GGUF
+        spec = replace(
+            spec,
+            source=files.pinned or spec.source,
+            format=files.format,
+            quantization=spec.quantization if is_labelled else files.quantization,
+        )
     elif spec.format != "pytorch" and spec.family is None:
         raise _other_format(spec, files)
     if spec.context_length and _CONTEXT_OPTIONS.isdisjoint(options):

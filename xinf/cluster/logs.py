@@ -13,7 +13,8 @@ MAX_FILES = 200
 
 def configure_logging() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s")
-    logging.getLogger("xinf").setLevel(logging.INFO)
+    ours = logging.getLogger("xinf")
+    ours.setLevel(ours.level or logging.INFO)  # unless --log-level has set one
 
 
 class LaunchLog:

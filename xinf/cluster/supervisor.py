@@ -148,7 +148,9 @@ class Supervisor:
         return descriptions.describe_model(self._launched(uid))
 
     async def workers(self) -> list[WorkerDescription]:
-        return descriptions.describe_workers(self.controller.fleet.reports())
+        return descriptions.describe_workers(
+            self.controller.fleet.reports(), await self.list_models()
+        )
 
     async def engines_for(self, family_name: str) -> list[EngineOffer]:
         """Which engines can run each variant of a family here, and why the others cannot."""

@@ -13,8 +13,8 @@ from xinf.cluster.polling import answers
 from xinf.cluster.roster import Roster
 from xinf.cluster.state import Launch, WorkerReport
 from xinf.errors import InvalidRequestError, LaunchError, UnavailableError
-from xinf.model.download import Survey
 from xinf.model.memory import Footprint
+from xinf.model.survey import Survey
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import random
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from uuid import uuid4
 
 from xinf import settings
@@ -16,9 +17,12 @@ from xinf.cluster.logs import LaunchLog
 from xinf.cluster.processes import ModelProcesses
 from xinf.cluster.state import Assignment, ReplicaStatus, WorkerReport
 from xinf.errors import UnavailableError, XinfError
+from xinf.model import cache
 from xinf.model.backends import BUILT_IN, find_backend, installations
-from xinf.model.download import Survey, survey
-from xinf.model.spec import ModelSpec
+from xinf.model.download import survey
+from xinf.model.spec import HubRepo, ModelSpec
+from xinf.model.survey import Survey
+from xinf.protocol.cache import CachedModel
 
 logger = logging.getLogger(__name__)
 
@@ -102,6 +106,14 @@ class Worker:
                 if port not in promised:
                     return port
         raise UnavailableError(f"The worker at {self._address} has no free port for a replica.")
+
+    async def cached_models(self) -> list[CachedModel]:
+        return await asyncio.to_thread(cache.list_cached)
+
+    async def remove_cached(
+        self, version: str, launched: Mapping[str, HubRepo | Path], dry_run: bool
+    ) -> list[str]:
+        return await asyncio.to_thread(cache.remove_cached, version, launched, dry_run)
 
     async def logs(self, launch_id: str, lines: int) -> str:
         return await asyncio.to_thread(LaunchLog(settings.logs_dir(), launch_id).tail, lines)

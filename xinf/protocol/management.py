@@ -4,7 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    computed_field,
+    field_validator,
+    model_validator,
+)
 
 from xinf.protocol.body import Body
 
@@ -18,6 +26,7 @@ VariableValue = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
 
 _UID = re.compile(r"\w[\w.:@+-]*(/\w[\w.:@+-]*)*", re.ASCII)
 _ROUTE_WORDS = frozenset({"cancel", "logs", "progress", "requests", "scale", "stats"})
+_ROUTE_NAMES = frozenset({"instances"})
 
 
 def _check_gpu_count(count: Any) -> Any:
@@ -60,7 +69,7 @@ class Lora(Body):
 
 
 class PeftConfig(Body):
-    lora_list: Annotated[list[Lora], Field(max_length=256)] = []
+    lora_list: list[Lora] = Field(default=[], max_length=256)
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "image_lora_load_kwargs": ({},),
@@ -92,11 +101,11 @@ class LaunchRequest(Placement):
     context_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
     enable_thinking: bool | None = None  # for requests that do not say
     peft_model_config: PeftConfig | None = None
-    envs: Annotated[dict[VariableName, VariableValue], Field(max_length=64)] = {}
+    envs: dict[VariableName, VariableValue] = Field(default={}, max_length=64)
 
     replica: ReplicaCount = 1
     n_worker: Annotated[int, Field(ge=1, le=1000, strict=True)] = 1  # that each replica spans
-    replica_config: Annotated[list[ReplicaConfig], Field(max_length=1000)] = []
+    replica_config: list[ReplicaConfig] = Field(default=[], max_length=1000)
     request_limits: Annotated[int, Field(ge=0, lt=2**31, strict=True)] | None = None  # per replica
     idle_timeout: Annotated[float, Field(gt=0, le=10**9)] | None = None  # in seconds
 
@@ -123,9 +132,18 @@ class LaunchRequest(Placement):
             return envs
         return {name: str(v) if type(v) in (int, float) else v for name, v in envs.items()}
 
+    @field_validator("model_type", mode="before")
+    @classmethod
+    def _check_type(cls, kind: Any) -> str:
+        if str(kind).upper() != "LLM":
+            raise ValueError('xinf serves only the type "LLM"')
+        return "LLM"
+
     @field_validator("model_uid")
     @classmethod
     def _check_uid(cls, uid: str) -> str:
+        if uid in _ROUTE_NAMES:
+            raise ValueError("this uid is the name of a route; choose another")
         if not is_valid_uid(uid):
             raise ValueError(
                 "a uid is words of letters, digits and _.:@+- joined by slashes, and no word "
@@ -156,7 +174,8 @@ class RegistrationRequest(Body):
 
 def is_valid_uid(uid: str) -> bool:
     """Whether `uid` can stand in a URL path with no doubt about where it ends."""
-    return bool(_UID.fullmatch(uid)) and _ROUTE_WORDS.isdisjoint(uid.split("/")[1:])
+    is_route = uid in _ROUTE_NAMES or not _ROUTE_WORDS.isdisjoint(uid.split("/")[1:])
+    return bool(_UID.fullmatch(uid)) and not is_route
 
 
 class Reply(BaseModel):
@@ -285,6 +304,13 @@ class WorkerDescription(Reply):
     devices: list[DeviceDescription]
     engines: list[EngineDescription] = []
     replicas: list[ReplicaDescription]
+    models: dict[str, ModelDescription] = {}  # by uid: those that it runs a part of
+
+    @computed_field(alias="work-ip")  # type: ignore[prop-decorator]
+    @property
+    def work_ip(self) -> str:
+        """Xinference's name for the address."""
+        return self.address
 
 
 class AbortResult(Reply):

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from xinf.engine.options import EngineOptions
 from xinf.errors import InvalidRequestError
-from xinf.model.backends import Installation, register_backend
+from xinf.model.backends import BUILT_IN, Installation, register_backend
 from xinf.model.llm.backend import LLMBackend, TokenEngine
 from xinf.model.llm.transformers.footprint import footprint
+from xinf.model.llm.transformers.quantization import METHODS
 from xinf.model.memory import Footprint, Grant
 from xinf.model.spec import ModelSpec
 from xinf.protocol.body import explain
@@ -24,7 +27,7 @@ _DEVICE = re.compile(r"cpu|mps|cuda(:\d{1,3})?")
 
 @register_backend
 class TransformersBackend(LLMBackend):
-    name = "Transformers"
+    name = BUILT_IN
     preload = (
         "xinf.model.llm.transformers.loader",
         "xinf.model.llm.transformers.kernels.cpu.kernels",
@@ -37,12 +40,20 @@ class TransformersBackend(LLMBackend):
         self.trust_remote_code = self.options.trust_remote_code
 
     @classmethod
+    def installation(cls) -> Installation:
+        readable = (name for name, method in METHODS.items() if method.is_installed)
+        return Installation(_version(), formats=("pytorch", *readable))
+
+    @classmethod
     def why_not(cls, spec: ModelSpec, device_kind: str, here: Installation) -> str | None:
-        if spec.format != "pytorch":
-            return f"it reads the pytorch format, not {spec.format}"
-        if spec.quantization != "none":
+        if spec.format == "pytorch" and spec.quantization != "none":
             return f"it does not quantize to {spec.quantization}"
-        return None
+        if spec.format in here.formats:
+            return None
+        if method := METHODS.get(spec.format):
+            packages = " ".join(method.packages)
+            return f"to read {spec.format} it needs `pip install {packages}` on the worker"
+        return f"it does not read the {spec.format} format"
 
     def footprint(self, config: Mapping[str, Any], weight_bytes: int) -> Footprint:
         return footprint(self.options, config, weight_bytes)
@@ -55,7 +66,19 @@ class TransformersBackend(LLMBackend):
         return load_engine(path, options, cache_dir, grant.kv_bytes)
 
 
+@cache
+def _version() -> str:
+    return version("transformers")
+
+
 def _parse_options(given: Mapping[str, Any]) -> EngineOptions:
+    if "adapters" in given:
+        raise InvalidRequestError(
+            f"peft_model_config: the {BUILT_IN} engine does not load LoRA adapters. Merge the "
+            "adapter into the model, or choose another engine.",
+            param="peft_model_config",
+            code="unsupported_parameter",
+        )
     known = [field.name for field in fields(EngineOptions)]
     named: dict[str, Any] = {}
     for spelling, value in given.items():

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import AutoQuantizationConfig
 
 from xinf.errors import LaunchError
+from xinf.model.llm.transformers.quantization import method_of, settings_in
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -32,8 +34,24 @@ def _has_experts(module: nn.Module) -> bool:
     return hasattr(module, "_apply_gate")
 
 
+def is_quantized(model: nn.Module) -> bool:
+    """Whether its layers are a quantization library's, whose weights only that library can read."""
+    return getattr(model, "is_quantized", False)
+
+
 def load_model(folder: Path, device: torch.device, dtype_name: str, **arguments: Any) -> Any:
     """On an accelerator everything has one dtype. On a CPU only the matrices are ever narrow."""
+    is_trusted = arguments.get("trust_remote_code", False)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=is_trusted).to_dict()
+    if settings := settings_in(config):
+        if (method := method_of(config)) is None:  # transformers may load it as if it were not
+            raise LaunchError(f"This engine cannot read {settings.get('quant_method')} weights.")
+        if not method.expands_from_bits:
+            return _from_pretrained(folder, dtype=dtype_name, device_map=device, **arguments)
+        expanding = AutoQuantizationConfig.from_dict({**settings, "dequantize": True})
+        arguments["quantization_config"] = expanding
+        if dtype_name == "auto":
+            dtype_name = "float32" if config.get("dtype") == "float32" else "bfloat16"
     if device.type != "cpu":
         return _from_pretrained(folder, dtype=dtype_name, **arguments).to(device)
     if dtype_name == "auto":

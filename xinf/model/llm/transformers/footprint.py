@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xinf.engine.options import PAGE_SIZE, UNSTATED_CONTEXT_LENGTH, EngineOptions, pages_for
+from xinf.model.llm.transformers.quantization import method_of
 from xinf.model.memory import Architecture, Demand, Footprint
 
 _PROCESS_BYTES = 600 * 2**20  # Python, torch and transformers
@@ -17,10 +18,16 @@ def footprint(options: EngineOptions, config: Mapping[str, Any], weight_bytes: i
     least = options.kv_cache_tokens or options.context_length or min(context, _USEFUL_CONTEXT)
     most = options.kv_cache_tokens or options.max_num_seqs * _whole_pages(context)
     asked = {"auto": model.bytes_per_value, "float32": 4}.get(options.torch_dtype, 2)
+    method = method_of(config)
 
     def demand(overhead: int, per_weight: int, per_kv_value: int) -> Demand:
         per_token = model.kv_values_per_token * per_kv_value
-        weights = weight_bytes * per_weight // model.bytes_per_value
+        if method is None:
+            weights = weight_bytes * per_weight // model.bytes_per_value
+        elif method.expands_from_bits:
+            weights = weight_bytes * per_weight * 8 // method.expands_from_bits
+        else:
+            weights = weight_bytes
         return Demand(
             fixed_bytes=overhead + weights,
             min_kv_bytes=_whole_pages(least) * per_token,

@@ -1,6 +1,7 @@
 """From a model's folder to an engine that has been checked and warmed up."""
 
 import logging
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,12 @@ from xinf.engine.scheduler import Limits, Scheduler
 from xinf.engine.step import Executor
 from xinf.errors import LaunchError
 from xinf.model.llm.transformers import device as devices
+from xinf.model.llm.transformers.checkpoint import is_quantized
 from xinf.model.llm.transformers.executor import ModelExecutor
 from xinf.model.llm.transformers.family import family_of
+from xinf.model.llm.transformers.kernels.reference import Kernels
 from xinf.model.llm.transformers.runner_choice import RunnerChooser, choose_kernels
+from xinf.model.llm.transformers.stand_ins import exact_layers
 from xinf.model.llm.transformers.verdicts import Verdicts
 from xinf.model.memory import Architecture
 
@@ -60,14 +64,17 @@ def _load(folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int |
     family = family_of(config, _context_length(config, options))
     model = family.load(folder, device, options)
     verdicts = Verdicts(cache_dir, folder, devices.device_name(device), options.torch_dtype)
-    kernels = choose_kernels(model, options, verdicts, cache_dir)
-    kernels.prepare_weights(model)
+    if is_quantized(model):
+        kernels = Kernels()  # and its weights stay as they are
+    else:
+        kernels = choose_kernels(model, options, verdicts, cache_dir)
+        kernels.prepare_weights(model)
 
     # A step should be long enough to keep the device busy, and short enough not to stall streams.
     budget = options.max_num_batched_tokens or (256 if device.type == "cpu" else 2048)
     kv_bytes = devices.kv_budget(device) if kv_bytes is None else kv_bytes
     count_pages = partial(_count_pages, options, family.context_length, kv_bytes)
-    with torch.inference_mode():
+    with torch.inference_mode(), exact_layers(model) if is_quantized(model) else nullcontext():
         chooser = RunnerChooser(model, family, kernels, verdicts, budget, count_pages)
         choice = chooser.choose(options.runner)
 
