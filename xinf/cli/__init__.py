@@ -5,12 +5,15 @@ import sys
 import click
 
 from xinf.cli import terminal
+from xinf.cli.cache import cached, remove_cache
 from xinf.cli.engines import engines
+from xinf.cli.estimate import cal_model_mem
 from xinf.cli.keys import keys
 from xinf.cli.logins import login, logout
 from xinf.cli.logs import logs
 from xinf.cli.models import launch, list_models, scale, terminate, workers
 from xinf.cli.offers import engine
+from xinf.cli.registrations import register, registrations, unregister
 from xinf.cli.serve import serve, supervisor, worker
 from xinf.cli.talk import chat, generate, run
 from xinf.errors import XinfError
@@ -34,6 +37,12 @@ INTERRUPTED = 130  # what a shell reports for a command that Ctrl-C ended
         logout,
         engine,
         engines,
+        register,
+        unregister,
+        registrations,
+        cached,
+        remove_cache,
+        cal_model_mem,
         chat,
         generate,
         run,

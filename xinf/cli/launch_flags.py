@@ -102,6 +102,7 @@ model = options.together(
     click.option("--model-format", "-f", help="A catalog family's format."),
     click.option("--quantization", "-q", help="A catalog family's quantization."),
     click.option("--model-path", "-mp", help="A folder or GGUF file to use, not a download."),
+    click.option("--download-hub", help="huggingface, modelscope or openmind_hub."),
     options.thinking,
     click.option("--trust-remote-code", type=bool, help="Run the model's own Python files."),
     _pairs(

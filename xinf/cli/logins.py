@@ -29,7 +29,7 @@ _endpoint = click.option(
 @click.option("--password", metavar="SECRET", help="Its secret. Default: ask, without showing it.")
 @_endpoint
 def login(username: str, password: str | None, endpoint: str | None) -> None:
-    """Check an API key, and keep it for later commands to this server."""
+    """Keep an API key for later commands to one server."""
     from xinf.client import RESTfulClient
 
     with RESTfulClient(endpoint) as client:

@@ -30,7 +30,7 @@ def engine(
     model_size_in_billions: str | None,
     quantization: str | None,
 ) -> None:
-    """List the ways to run a catalog model: by engine, format, size and quantization."""
+    """List the engines and variants that can run a catalog model."""
     model_name, words = options.subject(model_name, arguments, "MODEL")
     options.at_most(0, words)
     offers = client.query_engine_by_model_name(model_name)

@@ -1,10 +1,10 @@
 """`xinf serve`, and the two halves of it that make a cluster."""
 
-from typing import Any
+from collections.abc import Callable
 
 import click
 
-from xinf.cli.options import PORT, together
+from xinf.cli.options import PORT, F, together
 from xinf.settings import DEFAULT_HOST, DEFAULT_PORT
 
 LOG_LEVELS = ["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
@@ -16,7 +16,7 @@ def _set_log_level(_: click.Context, __: click.Parameter, level: str) -> None:
     logging.getLogger("xinf").setLevel(level)
 
 
-def _refused(*names: str, because: str) -> Any:
+def _refused(*names: str, because: str) -> Callable[[F], F]:
     """One of Xinference's flags that has no meaning here, and gets more than "no such option"."""
 
     def refuse(_: click.Context, __: click.Parameter, value: str | None) -> None:
