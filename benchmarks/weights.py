@@ -1,5 +1,6 @@
 """The benchmark model's files: the hub's checkpoint, and the same weights as an f16 GGUF."""
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -22,9 +23,12 @@ def checkpoint(model_id: str) -> Path:
 def f16_gguf(snapshot: Path) -> Path:
     """Convert a hub snapshot once. Its folder is named after its commit, and so is the result."""
     gguf = CACHE / f"{snapshot.name}-f16.gguf"
-    if not gguf.exists():
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # tests in other processes want the same file
+        if gguf.exists():
+            return gguf
         print(f"Converting the weights to {gguf}", file=sys.stderr)
-        CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
             partial = Path(scratch, gguf.name)
             converter = _fetch_converter(Path(scratch))

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import threading
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -112,7 +113,7 @@ class OutsideBackend(LLMBackend):
             except BaseException:
                 child.kill()
                 raise
-        child.when_ended(lambda: _exit_after(child))
+        threading.Thread(target=_exit_after, args=(child,), daemon=True).start()
         return engine
 
     def _plan(self, spec: ModelSpec, path: Path, cache_dir: Path, grant: Grant) -> Plan:
@@ -120,7 +121,8 @@ class OutsideBackend(LLMBackend):
         demand = self.footprint(config, weight_bytes=0).on(grant.device_kind)
         kv_tokens = options.max_num_seqs * demand.context_length
         if demand.kv_bytes_per_token:
-            kv_tokens = min(kv_tokens, grant.kv_bytes // demand.kv_bytes_per_token)
+            kv_bytes = grant.kv_bytes * (grant.node.count if grant.node else 1)
+            kv_tokens = min(kv_tokens, kv_bytes // demand.kv_bytes_per_token)
         kv_tokens = options.kv_cache_tokens or kv_tokens
         context = options.context_length or min(demand.context_length, kv_tokens)
         if not 0 < context <= kv_tokens:
@@ -152,6 +154,7 @@ class _Follower:
 
 def _exit_after(child: Child) -> None:
     """A replica without its engine is of no use, and its exit is what has it restarted."""
+    child.wait()
     time.sleep(_LAST_WORDS_SECONDS)
     logger.error(child.explain("ended").partition("\n")[0])
     os._exit(1)

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -68,12 +68,11 @@ class Child:
         """True once it has ended, and the last of its output has been read."""
         return self._ended.wait(seconds)
 
-    def when_ended(self, then: Callable[[], None]) -> None:
-        threading.Thread(target=lambda: self.wait() and then(), daemon=True).start()
-
     def wait_until_healthy(self, route: str) -> None:
         """Has no deadline: the worker ends a load that uses neither CPU nor disk."""
         while not self.wait(_HEALTH_POLL_SECONDS):
+            if self.uses_socket and not self.address.socket.exists():
+                continue
             with suppress(httpx2.TransportError):
                 if self._http.get(route).is_success:
                     return

@@ -54,12 +54,6 @@ class OutsideEngine:
 
     def submit(self, request: Request) -> None:
         check_request(request, self.info.context_length, self.info.vocab_size)
-        if request.adapter is not None and request.adapter not in self.info.adapters:
-            raise InvalidRequestError(
-                f"The model has no adapter named {request.adapter!r:.80}. "
-                f"It has: {', '.join(self.info.adapters) or 'none'}.",
-                param="lora_name",
-            )
         answer = Answer(request, self.info.context_length)
         self.dialect.body(answer.remainder())  # for its refusals
         if self.child.has_ended:

@@ -67,7 +67,8 @@ def check_not_reserved(names: Iterable[str], reserved: Iterable[str], engine: st
         if taken := next((each for each in sorted(reserved) if each.startswith(stem)), None):
             raise InvalidRequestError(
                 f"{name}: a launch cannot set {engine}'s {taken}. xinf alone decides where the "
-                "engine listens, who may call it and which files it opens. Leave it out.",
+                "engine listens, who may call it, which files it opens and how its answers are "
+                "formed. Leave it out.",
                 param=name,
             )
 
