@@ -5,7 +5,8 @@ import pytest
 from tests.api.tiny import write_model_with_code, write_tokenizer
 from tests.servers import Server, wait_until
 from xinf.errors import InvalidRequestError
-from xinf.model.llm.generation import Message
+from xinf.model.llm.chat import Chat, Message
+from xinf.model.llm.stock_vocabulary import StockVocabulary
 from xinf.model.llm.tokenizer import Tokenizer
 from xinf.model.spec import ModelSpec
 
@@ -48,6 +49,10 @@ def test_remote_code_runs_only_while_the_operator_and_the_launch_both_allow_it(
         assert not mark.exists()
 
 
+def _tokenizer(folder):
+    return Tokenizer(StockVocabulary(folder), ModelSpec("m", folder))
+
+
 @pytest.mark.parametrize(
     "template",
     [
@@ -59,11 +64,11 @@ def test_remote_code_runs_only_while_the_operator_and_the_launch_both_allow_it(
     ],
 )
 def test_a_template_cannot_reach_python_or_files(tmp_path, template):
-    tokenizer = Tokenizer(write_tokenizer(tmp_path, template), ModelSpec("m", tmp_path))
+    tokenizer = _tokenizer(write_tokenizer(tmp_path, template))
     with pytest.raises(InvalidRequestError, match=r"unsafe|no loader"):
-        tokenizer.encode([Message("user", "a")], 64)
+        tokenizer.encode(Chat((Message("user", "a"),)), 64)
 
 
 def test_a_message_is_never_rendered_as_a_template(tmp_path):
-    tokenizer = Tokenizer(write_tokenizer(tmp_path), ModelSpec("m", tmp_path))
-    assert len(tokenizer.encode([Message("user", "{{ 'a ' * 50 }}")], 64)) == 6
+    tokenizer = _tokenizer(write_tokenizer(tmp_path))
+    assert len(tokenizer.encode(Chat((Message("user", "{{ 'a ' * 50 }}"),)), 64)) == 6

@@ -1,0 +1,91 @@
+"""What a tool's JSON schema says, as far as parsers and grammars need to know."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from xinf.model.llm.chat import Tool
+
+Schema = Mapping[str, Any]
+
+ANNOTATIONS = frozenset(
+    "$schema $id $comment $defs definitions title description default examples deprecated "
+    "readOnly writeOnly".split()
+)
+PLAIN_OBJECT = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
+
+_TYPE_NAMES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+_MAX_BRANCHES = 64  # a schema may refer to itself
+
+
+def arguments_schema(tool: Tool) -> Schema:
+    """The tool's schema. Unless it says otherwise, the parameters that it lists are all."""
+    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not (isinstance(listed, Mapping) and isinstance(required, list)):
+        return schema
+    if schema.keys() <= PLAIN_OBJECT and all(str(key) in listed for key in required):
+        return {"additionalProperties": False, **schema}
+    return schema
+
+
+def branches(schema: object, root: Schema) -> list[Schema]:
+    """The alternatives that a schema allows, through references and unions."""
+    found, pending = [], [schema]
+    for _ in range(_MAX_BRANCHES):
+        if not pending:
+            return found
+        node = pending.pop()
+        if not isinstance(node, Mapping):
+            found.append({"not": {}} if node is False else {})
+        elif (keys := node.keys() - ANNOTATIONS) == {"$ref"}:
+            pending.append(_follow(node["$ref"], root))
+        elif keys in ({"anyOf"}, {"oneOf"}) and isinstance(union := node[keys.pop()], list):
+            pending += reversed(union)
+        else:
+            found.append(node)
+    return [schema] if isinstance(schema, Mapping) else []
+
+
+def types_of(branch: Schema) -> set[str]:
+    """An integer counts as a number."""
+    named = branch.get("type")
+    if isinstance(named, str | list):
+        names = [named] if isinstance(named, str) else named
+        return {"number" if name == "integer" else str(name) for name in names}
+    return set(map(type_of, listed_values(branch) or ())) or set(_TYPE_NAMES.values())
+
+
+def type_of(value: object) -> str:
+    return _TYPE_NAMES.get(type(value), "object")
+
+
+def listed_values(branch: Schema) -> list[Any] | None:
+    values = [branch["const"]] if "const" in branch else branch.get("enum")
+    return values if isinstance(values, list) else None
+
+
+def standalone(schema: object, root: Schema) -> Schema:
+    """A part of `root` as a schema of its own, whose references still lead where they did."""
+    part = dict(schema) if isinstance(schema, Mapping) else {"allOf": [schema]}
+    if '"$ref": "#' not in json.dumps(part):
+        return part
+    whole = json.dumps(part | {"$defs": {"root": root}})
+    moved: Schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+    return moved
+
+
+def _follow(reference: object, root: Schema) -> object:
+    node: object = root if str(reference).startswith("#") else None
+    for key in str(reference).split("/")[1:]:
+        node = node.get(key) if isinstance(node, Mapping) else None
+    # What cannot be followed stays a constraint, for llguidance to judge.
+    return {"allOf": [{"$ref": reference}]} if node is None else node
