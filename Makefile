@@ -2,19 +2,21 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT = In two sentences, why is the sky blue?
 PORT = 9997
+ENGINES = vLLM,SGLang
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: help run test lint format bench clean
+.PHONY: help run test test-engines lint format bench clean
 
 help:
-	@echo 'make run     serve a model and show a reply (MODEL=, PROMPT=, PORT=)'
-	@echo 'make test    lint, then run the tests (ARGS= goes to pytest)'
-	@echo 'make lint    ruff, mypy and the import rules'
-	@echo 'make format  let ruff fix and format the code'
-	@echo 'make bench   measure xinf beside llama.cpp (ARGS=--help lists the flags)'
-	@echo 'make clean   remove the environment and the caches in this folder'
+	@echo 'make run           serve a model and show a reply (MODEL=, PROMPT=, PORT=)'
+	@echo 'make test          lint, then run the tests (ARGS= goes to pytest)'
+	@echo 'make test-engines  install vLLM and SGLang for the CPU, and test them (ENGINES=, ARGS=)'
+	@echo 'make lint          ruff, mypy and the import rules'
+	@echo 'make format        let ruff fix and format the code'
+	@echo 'make bench         measure xinf beside llama.cpp (ARGS=--help lists the flags)'
+	@echo 'make clean         remove the environment and the caches in this folder'
 
 # Passed through the environment, so that the shell leaves their quotes and spaces alone.
 export MODEL PROMPT
@@ -25,6 +27,9 @@ run: .venv/has-xinf
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+test-engines: .venv/has-test-tools
+	XINF_TEST_ENGINES='$(ENGINES)' $(BIN)/python -m tests.environments $(ARGS)
 
 lint: .venv/has-test-tools
 	$(BIN)/ruff check .
