@@ -1,5 +1,7 @@
 import pytest
 
+from tests.api.scripted import write_scripted_model
+
 
 @pytest.fixture
 def client(smol):
@@ -14,3 +16,12 @@ def narrow(server):
     yield uid
     assert server.delete(f"/v1/models/{uid}").json() is None
     assert server.get(f"/v1/models/{uid}").status_code == 404
+
+
+@pytest.fixture(scope="package")
+def scripted(server, tmp_path_factory):
+    uid = server.launch(
+        write_scripted_model(tmp_path_factory.mktemp("model")), model_uid="scripted"
+    )
+    yield uid
+    server.delete(f"/v1/models/{uid}")

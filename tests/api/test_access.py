@@ -4,10 +4,12 @@ import http.client
 import re
 from contextlib import closing
 
+import anthropic
 import pytest
 import requests
 
 import xinf
+from tests.api.tiny import write_model
 from tests.cli.commands import complaint, output
 from tests.servers import Server, free_port
 from xinf.api.app import ROUTERS
@@ -17,13 +19,34 @@ CLUSTER = {"GET /v1/cluster/join", "POST /v1/cluster/join"}
 INFERENCE = {
     "GET /metrics",
     "GET /openapi.json",
+    "DELETE /v1/responses/{response_id}",
+    "GET /v1/cluster/devices",
     "GET /v1/models",
+    "GET /v1/models/instances",
+    "GET /v1/responses/{response_id}",
+    "POST /detokenize",
+    "POST /tokenize",
+    "POST /v1/audio/transcriptions",
+    "POST /v1/detokenize",
+    "POST /v1/embeddings",
+    "POST /v1/messages",
+    "POST /v1/messages/count_tokens",
+    "POST /v1/rerank",
+    "POST /v1/responses",
+    "POST /v1/tokenize",
     "GET /v1/models/{uid:path}",
     "POST /v1/chat/completions",
     "POST /v1/completions",
     "POST /v1/models/{uid:path}/requests/{request_id:path}/abort",
 }
 ROUTES = [f"{m} {route.path}" for r in ROUTERS for route in r.routes for m in route.methods]
+IN_WORDS = {  # Anthropic's errors have no code
+    "needs an API key": "missing_api_key",
+    "unknown or revoked": "invalid_api_key",
+    "needs an admin key": "admin_key_required",
+    "only to localhost": "host_not_allowed",
+    "web pages": "origin_not_allowed",
+}
 ADMIN_SECRET = "the operator's own secret"
 
 
@@ -38,7 +61,12 @@ def call(server, route, headers):
 
 
 def code_of(reply):
-    return None if reply.ok else reply.json()["error"]["code"]
+    if reply.ok:
+        return None
+    error = reply.json()["error"]
+    if "/v1/messages" not in reply.url:
+        return error["code"]
+    return next((code for words, code in IN_WORDS.items() if words in error["message"]), None)
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +128,42 @@ def test_with_no_key_only_local_names_and_its_own_origin_pass(server, headers, s
 
 def test_with_a_key_the_server_answers_to_any_name(locked):
     assert call(locked, "GET /v1/models", bearer(ADMIN_SECRET) | {"Host": "models.example"}).ok
+
+
+def test_anthropics_sdk_sends_its_key_in_either_header(locked, app_secret):
+    def count(**keys):
+        with anthropic.Anthropic(base_url=locked.url, max_retries=0, **keys) as sdk:
+            sdk.messages.count_tokens(model="m", messages=[{"role": "user", "content": "a"}])
+
+    with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+        count(api_key="a guess")
+    for keys in ({"api_key": app_secret}, {"auth_token": app_secret, "api_key": "another's"}):
+        with pytest.raises(anthropic.NotFoundError):
+            count(**keys)
+
+
+def test_every_dialect_charges_its_key_and_responses_are_private(locked, admin, tmp_path):
+    def send(secret, route, **body):
+        method, path = route.split()
+        options = {"json": body or None, "headers": bearer(secret), "timeout": 300}
+        return requests.request(method, locked.url + path, **options)
+
+    ann, bob = (admin.create_key(name)["secret"] for name in ("ann", "bob"))
+    send(ADMIN_SECRET, "POST /v1/models", model_name=str(write_model(tmp_path)), model_uid="m")
+    try:
+        made = send(ann, "POST /v1/responses", model="m", input="a b", max_output_tokens=3).json()
+        messages = [{"role": "user", "content": "a"}]
+        assert send(ann, "POST /v1/messages", model="m", messages=messages, max_tokens=4).ok
+        for other in (bob, ADMIN_SECRET):
+            for method in ("GET", "DELETE"):
+                assert send(other, f"{method} /v1/responses/{made['id']}").status_code == 404
+            more = send(other, "POST /v1/responses", model="m", previous_response_id=made["id"])
+            assert code_of(more) == "previous_response_not_found"
+        assert send(ann, f"GET /v1/responses/{made['id']}").json() == made
+    finally:
+        send(ADMIN_SECRET, "DELETE /v1/models/m")
+    [used] = [key for key in admin.list_keys() if key["name"] == "ann"]
+    assert (used["requests"], used["prompt_tokens"], used["completion_tokens"]) == (2, 3, 7)
 
 
 def test_a_refusal_does_not_wait_for_the_body(locked):

@@ -8,7 +8,10 @@ def test_the_sdk_lists_and_describes_a_model(client):
     [listed] = [model for model in client.models.list() if model.id == "smol"]
     assert listed == client.models.retrieve("smol")
     assert (listed.model_name, listed.context_length) == (SMOL, 2048)
-    assert (listed.model_engine, listed.model_ability) == ("Transformers", ["generate", "chat"])
+    assert (listed.model_engine, listed.model_ability) == (
+        "Transformers",
+        ["generate", "chat", "tools"],
+    )
 
 
 def test_a_uid_with_a_slash_that_ends_in_dash_one_works_on_every_route(server, client, narrow):
