@@ -6,18 +6,23 @@ from collections import defaultdict, deque
 import pytest
 
 from xinf.engine.page_pool import PagePool
-from xinf.engine.request import Request
+from xinf.engine.request import Request, TokenScore
 from xinf.engine.scheduler import Limits, Scheduler
-from xinf.engine.step import StepResult
+from xinf.engine.step import Step, StepResult
 from xinf.errors import InvalidRequestError, OverloadedError
 
 PAGE_SIZE = 4
 CONTEXT = 40
 STOP = 0
+SCORED_PER_STEP = 6
 
 
 def next_token(tokens):
     return hash(tuple(tokens)) % 23
+
+
+def score_after(tokens):
+    return TokenScore(len(tokens), hash(tokens))
 
 
 def run_alone(request):
@@ -34,7 +39,9 @@ def run_alone(request):
 class IntegerModel:
     """A slot's KV is the whole prefix it was computed from, so any wrong page shows."""
 
-    def __init__(self):
+    def __init__(self, is_late=lambda: False):
+        self.is_late = is_late  # as a mask may be
+        self.held = {}
         self.slots = {}
         self.live = set()
         self.num_computed = 0
@@ -42,8 +49,9 @@ class IntegerModel:
     def __call__(self, step):
         for sequence_id in step.released:
             self.live.remove(sequence_id)
+            self.held.pop(sequence_id, None)
         self.live.update(admission.sequence_id for admission in step.admitted)
-        sampled = {}
+        result, self.held = StepResult(self.held), {}
         for chunk in step.chunks:
             assert chunk.sequence_id in self.live
             slots = [(chunk.pages[i // PAGE_SIZE], i % PAGE_SIZE) for i in range(chunk.end)]
@@ -52,19 +60,22 @@ class IntegerModel:
                 prefix = self.slots[slot] = (*prefix, token)
             assert [self.slots[s] for s in slots] == [prefix[: i + 1] for i in range(chunk.end)]
             self.num_computed += len(chunk.tokens)
+            scored = range(chunk.start, chunk.start + chunk.num_scored)
+            result.prompt_scores[chunk.sequence_id] = [score_after(prefix[: i + 1]) for i in scored]
             if chunk.needs_logits:
-                sampled[chunk.sequence_id] = next_token(prefix)
-        return StepResult(sampled)
+                tokens = self.held if self.is_late() else result.tokens
+                tokens[chunk.sequence_id] = next_token(prefix)
+        return result
 
 
 def make_scheduler(pages=100, seqs=8, budget=64, queue=1000, cache=True):
     pool = PagePool(pages, PAGE_SIZE, cache_prefixes=cache)
-    return Scheduler(pool, Limits(CONTEXT, seqs, budget, queue))
+    return Scheduler(pool, Limits(CONTEXT, seqs, budget, queue, SCORED_PER_STEP))
 
 
 def drain(scheduler, model):
     outputs = []
-    while step := scheduler.schedule():
+    while step := scheduler.schedule() or (model.held and Step(())):
         outputs += scheduler.complete(step, model(step))
     return outputs
 
@@ -74,7 +85,7 @@ def test_any_order_of_events_gives_right_tokens_and_returns_every_page(seed):
     draw = random.Random(seed)
     budget, seqs = draw.choice([1, 3, 8, 64]), draw.randint(1, 8)
     scheduler = make_scheduler(draw.randint(10, 24), seqs, budget, cache=seed % 4 > 0)
-    pool, model = scheduler.pool, IntegerModel()
+    pool, model = scheduler.pool, IntegerModel(is_late=lambda: seed % 2 and draw.random() < 0.3)
     stems = [tuple(draw.choices(range(3), k=24)) for _ in range(3)]
     requests, outputs, in_flight = {}, [], deque()
 
@@ -84,13 +95,18 @@ def test_any_order_of_events_gives_right_tokens_and_returns_every_page(seed):
             case "add":
                 prompt = draw.choice(stems)[: draw.randint(0, 24)] + (number,) * draw.randint(1, 6)
                 limit = draw.choice([1, 5, 20, None])
-                request = Request(str(number), prompt, max_tokens=limit, stop_token_ids={STOP})
+                options = {
+                    "stop_token_ids": {STOP},
+                    "prompt_logprobs": draw.choice([None, None, 0]),
+                }
+                request = Request(str(number), prompt, max_tokens=limit, **options)
                 requests[request.id] = request
                 scheduler.add(request)
             case "abort" if requests:
                 outputs += scheduler.abort(draw.choice(list(requests)))
             case "schedule" if len(in_flight) < 3 and (step := scheduler.schedule()):
                 assert sum(len(chunk.tokens) for chunk in step.chunks) <= budget
+                assert sum(chunk.num_scored for chunk in step.chunks) <= SCORED_PER_STEP
                 assert len(step.chunks) <= seqs
                 in_flight.append(step)
             case "complete" if in_flight:
@@ -119,6 +135,10 @@ def test_any_order_of_events_gives_right_tokens_and_returns_every_page(seed):
         *earlier, last = by_request[request.id]
         tokens = [token for output in (*earlier, last) for token in output.token_ids]
         assert not any(output.finish_reason for output in earlier)
+        first, *later = by_request[request.id]
+        scored = range(1, len(request.prompt)) if tokens and request.prompt_logprobs == 0 else ()
+        assert list(first.prompt_scores) == [score_after(request.prompt[:i]) for i in scored]
+        assert not any(output.prompt_scores for output in later)
         if last.finish_reason in ("abort", "error"):
             assert tokens == run_alone(request)[: len(tokens)]
         else:

@@ -5,6 +5,7 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
+from xinf.model.llm.deltas import Reasoning, Text, coalesce
 from xinf.model.llm.detokenizer import Detokenizer
 from xinf.model.llm.stops import StopMatcher
 
@@ -65,6 +66,23 @@ def test_a_special_token_does_not_swallow_the_next_space(sentencepiece):
     first, second = sentencepiece.encode("the").ids, sentencepiece.encode("end").ids
     ids = [*first, sentencepiece.token_to_id("<s>"), *second]
     assert "".join(pieces_of(sentencepiece, ids)) == "the end"
+
+
+def test_a_special_token_can_be_kept_visible(sentencepiece):
+    special = sentencepiece.token_to_id("<s>")
+    detokenizer = Detokenizer(sentencepiece.decode, visible={special: "<s>"})
+    ids = [*sentencepiece.encode("the").ids, special, *sentencepiece.encode("end").ids]
+    assert "".join(map(detokenizer.push, ids)) == "the<s> end"
+
+
+def test_deltas_join_within_their_choice_however_they_are_batched():
+    deltas = [(0, Text("a")), (1, Text("x")), (0, Text("b")), (0, Reasoning("c")), (0, Text("d"))]
+    deltas += [(1, Text("y")), (0, Text("e"))]
+    for cut in range(len(deltas)):
+        joined = []
+        coalesce(joined, deltas[:cut])
+        coalesce(joined, deltas[cut:])
+        assert joined == [(0, Text("ab")), (1, Text("xy")), (0, Reasoning("c")), (0, Text("de"))]
 
 
 def test_stops_give_the_same_text_however_it_is_split():

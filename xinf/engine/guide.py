@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 
 from xinf.engine.request import Constraint
+from xinf.errors import XinfError
 
 
 class Guide:
@@ -22,8 +23,12 @@ class Guide:
         self._mask = self._start(token_id)
 
     def mask(self) -> bytes | None:
-        """`None` if it is not ready. Raises what the constraint raised."""
-        return self._mask.result() if self._mask.done() else None
+        """`None` if it is not ready. Raises `XinfError` if the constraint failed."""
+        if not self._mask.done():
+            return None
+        if error := self._mask.exception():  # a native library's panic is no `Exception`
+            raise XinfError(f"The grammar failed: {error}") from error
+        return self._mask.result()
 
     def _start(self, token_id: int | None) -> Future[bytes]:
         def compute() -> bytes:

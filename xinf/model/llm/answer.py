@@ -24,7 +24,7 @@ class Answer:
         self.choices = choices
         self._request = request
         self._sink = sink
-        self._unsent: list[Delta] = []
+        self._unsent: list[list[Delta]] = [[] for _ in choices]
 
     @property
     def is_complete(self) -> bool:
@@ -33,13 +33,13 @@ class Answer:
     def write(self, choice: Choice, parts: list[Part]) -> None:
         deltas = [Delta(choice.index, part) for part in parts]
         if not self._request.stream:
-            coalesce(self._unsent, deltas)
+            coalesce(self._unsent[choice.index], deltas)
         elif deltas:
             self._sink.write(self.id, deltas)
 
     def end(self, error: str | None = None) -> None:
-        if self._unsent and error is None:
-            self._sink.write(self.id, self._unsent)
+        if any(self._unsent) and error is None:
+            self._sink.write(self.id, [delta for own in self._unsent for delta in own])
         firsts = self.choices[:: self._request.n]  # the others find their prompt cached by these
         ending = Ending(
             reason=self._reason() if error is None else "error",

@@ -57,13 +57,17 @@ class Delta(NamedTuple):
 
 def coalesce(into: list[Delta], deltas: Iterable[Delta]) -> None:
     """Append, joining text to its choice's latest part where that is of the same kind."""
+    added: dict[int, int] = {}  # where each choice's latest part is, if this call appended it
+    earlier = range(len(into) - 1, -1, -1)
     for choice, part in deltas:
-        at = next((i for i in reversed(range(len(into))) if into[i].choice == choice), None)
-        if at is not None and isinstance(part, Text | Reasoning | CallArguments):
-            latest = into[at].part
-            if isinstance(latest, type(part)):
+        if isinstance(part, Text | Reasoning | CallArguments):
+            at = added.get(choice)
+            if at is None:
+                at = next((i for i in earlier if into[i].choice == choice), None)
+            if at is not None and isinstance(latest := into[at].part, type(part)):
                 into[at] = Delta(choice, replace(part, text=latest.text + part.text))
                 continue
+        added[choice] = len(into)
         into.append(Delta(choice, part))
 
 

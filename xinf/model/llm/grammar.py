@@ -1,17 +1,19 @@
 """Compiles grammars with llguidance, into constraints that any engine can enforce."""
 
+import re
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from xinf.errors import InvalidRequestError, XinfError
+from xinf.model.llm.grammar_trial import why_unsafe
 from xinf.model.llm.parsing.reply import Grammar
 from xinf.model.llm.spelling import Spelling
 from xinf.model.llm.vocabulary import Vocabulary
 
 MAX_GRAMMAR_CHARS = 2**20
+_HARMLESS_CHARS = 2**13  # too few to nest deeply or to compile for long
 _MAX_ERROR_CHARS = 400
 _SPECIAL = b"\xff"  # what llguidance knows a special token by, since no UTF-8 holds this byte
 _LIMITS = LLParserLimits(verbose_errors=False)  # its defaults bound the work of every call
@@ -63,8 +65,12 @@ class GrammarCompiler:
             )
         if not self._stop_token_ids:
             raise refusal("this model has no stop token to end on. Register it with one.")
+        tokenizer = self._tokenizer()
+        is_large = len(grammar.lark) > _HARMLESS_CHARS
+        if is_large and (danger := why_unsafe(grammar.lark, tokenizer.vocab_size)):
+            raise refusal(f"{danger}. Simplify it.")
         source = LLMatcher.grammar_from_lark(grammar.lark)
-        matcher = LLMatcher(self._tokenizer(), source, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
             raise refusal(_complaint(matcher))
@@ -90,7 +96,7 @@ class _Tokens:
             _SPECIAL + piece if token_id in spelling.special else piece
             for token_id, piece in enumerate(spelling.pieces())
         ]
-        stops = sorted(token_id for token_id in stop_token_ids if token_id < len(self.tokens))
+        stops = sorted(stop_token_ids)
         self.eos_token_id = stops[0]
         self.tokenizer = LLTokenizer(TokenizerWrapper(self), eos_token=stops)
 
@@ -102,17 +108,23 @@ class _Tokens:
         """
         wanted = text.encode()
         for lead in ("", "\n"):  # behind a line break, no space is added
-            token_ids = list(self._encode(lead + text, False))
-            while len(self._spell(token_ids)) > len(wanted):
-                del token_ids[0]
-            if self._spell(token_ids) == wanted:
-                return token_ids
+            token_ids = self._encode(lead + text, False)
+            pieces = [self.tokens[i] if i < len(self.tokens) else _SPECIAL for i in token_ids]
+            start, excess = 0, sum(map(len, pieces)) - len(wanted)
+            while excess > 0:
+                start, excess = start + 1, excess - len(pieces[start])
+            if b"".join(pieces[start:]) == wanted:
+                return list(token_ids[start:])
         return self.tokenizer.greedy_tokenize(text)
-
-    def _spell(self, token_ids: Sequence[int]) -> bytes:
-        return b"".join(self.tokens[token_id] for token_id in token_ids)
 
 
 def _complaint(matcher: LLMatcher) -> str:
-    """The lines after the first quote the grammar, which the user did not write."""
-    return matcher.get_error().strip().partition("\n")[0][:_MAX_ERROR_CHARS]
+    """llguidance's error, without the places and lines of a grammar that the user never saw."""
+    first, *rest = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error()).splitlines() or [""]
+    if first == "NoExtensionBias":
+        return "no text can satisfy it."
+    if re.search(r"limits\.|lexer configuration", first):  # which the user cannot raise
+        return "it is too complex. Simplify it."
+    of_regex = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
+    reason = f"invalid regex: {of_regex[0]}" if of_regex else first
+    return f"{reason[:_MAX_ERROR_CHARS]}."

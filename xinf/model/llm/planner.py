@@ -31,7 +31,8 @@ class Planner:
         self._tokenizer = tokenizer
         self._spelling = spelling
         self._engine = engine
-        self._compiler = GrammarCompiler(tokenizer.vocabulary, spelling, tokenizer.stop_token_ids)
+        stop_token_ids = frozenset(i for i in tokenizer.stop_token_ids if i < engine.vocab_size)
+        self._compiler = GrammarCompiler(tokenizer.vocabulary, spelling, stop_token_ids)
 
     def plan(self, asked: GenerationRequest) -> list[Choice]:
         self._check(asked)
@@ -66,7 +67,7 @@ class Planner:
             known = ", ".join(self._engine.adapters) or "none"
             raise InvalidRequestError(
                 f"{self._spec.name} has no adapter named {asked.adapter!r:.80}. It has {known}.",
-                param="model",
+                param="lora_name",
             )
 
     def _request(self, asked: GenerationRequest, prompt: tuple[int, ...]) -> Request:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from xinf.engine.guide import Guide
 from xinf.engine.step import Admission, Chunk, Step, StepResult
+from xinf.errors import XinfError
 from xinf.model.llm.transformers.sampling import Sampler, forbid
 from xinf.model.llm.transformers.scores import score
 
@@ -64,8 +65,8 @@ class ModelExecutor:
             try:
                 if (mask := self._guides[sequence_id].mask()) is not None:
                     masks[sequence_id] = mask
-            except Exception as error:  # noqa: BLE001 - whatever it is, it ends only this request
-                result.errors[sequence_id] = f"The grammar failed: {error}"
+            except XinfError as error:
+                result.errors[sequence_id] = error.message
         return masks
 
     def _hold_back(
