@@ -8,7 +8,7 @@ from xinf.engine.engine import EngineInfo
 from xinf.engine.request import Request, TokenScore
 from xinf.errors import LaunchError
 from xinf.model.backends import register_backend
-from xinf.model.environments import Environment, find_environment
+from xinf.model.environments import Environment
 from xinf.model.llm.outside.address import HOST
 from xinf.model.llm.outside.backend import Plan
 from xinf.model.llm.outside.child import Child, Command
@@ -73,7 +73,7 @@ class SGLangBackend(IsolatedBackend):
     def device_kind(cls, environment: Environment) -> str:
         return "cuda" if environment.version("sglang-kernel") else "cpu"
 
-    def command_in(self, environment: Environment, plan: Plan) -> Command:
+    def own_command(self, plan: Plan) -> Command:
         grant, address, extra = plan.grant, plan.address, dict(self.extra)
         secrets = address.folder / "secrets.yaml"
         secrets.write_text(json.dumps({"api-key": address.key}))
@@ -113,7 +113,11 @@ class SGLangBackend(IsolatedBackend):
         if grant.device_kind == "cpu":
             flags |= _WITHOUT_KERNELS
             env["TORCHDYNAMO_DISABLE"] = "1"  # the first grammar would need a C++ compiler
-        launch = [*environment.module_command("sglang.launch_server"), "--config", str(secrets)]
+        launch = [
+            *self.environment.module_command("sglang.launch_server"),
+            "--config",
+            str(secrets),
+        ]
         return Command([*launch, *as_flags(flags | extra, false_prefix=None)], env)
 
     def dialect(self, plan: Plan, child: Child) -> Dialect:
@@ -124,7 +128,7 @@ class SGLangBackend(IsolatedBackend):
                 f"SGLang has room for a context of {room} tokens, not {plan.context_length}. "
                 "Lower --context-length, or raise --mem-fraction-static."
             )
-        has_kernels = self.device_kind(find_environment(self.package)) != "cpu"
+        has_kernels = self.device_kind(self.environment) != "cpu"
         return SGLangDialect(self.describe(plan, room), self.adapter_labels(), has_kernels)
 
 

@@ -55,7 +55,7 @@ class VLLMBackend(IsolatedBackend):
     def device_kind(cls, environment: Environment) -> str:
         return "cpu" if (environment.version("vllm") or "").endswith("cpu") else "cuda"
 
-    def command_in(self, environment: Environment, plan: Plan) -> Command:
+    def own_command(self, plan: Plan) -> Command:
         grant = plan.grant
         flags = {
             # Its key guards only some routes, and /invocations is not one of them.
@@ -83,8 +83,12 @@ class VLLMBackend(IsolatedBackend):
             flags |= {"distributed_executor_backend": "mp", "headless": node.rank > 0 or None}
         if grant.device_kind == "cpu":
             flags["enforce_eager"] = True  # compiling takes minutes, and a C++ compiler
-            env |= _cpu_variables(environment)
-        serve = [*environment.module_command("vllm.entrypoints.cli.main"), "serve", str(plan.path)]
+            env |= _cpu_variables(self.environment)
+        serve = [
+            *self.environment.module_command("vllm.entrypoints.cli.main"),
+            "serve",
+            str(plan.path),
+        ]
         return Command([*serve, *as_flags(flags | self.extra)], env, uses_socket=True)
 
     def _memory_flags(self, plan: Plan) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import socket
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -33,7 +34,7 @@ from xinf.model.memory import Architecture, Grant
 from xinf.model.spec import ModelSpec
 from xinf.protocol.body import explain
 
-# Every engine has kernels for these, on a GPU.
+# Both engines have GPU kernels for these.
 GPU_FORMATS = ("pytorch", "gptq", "awq", "fp8", "compressed-tensors", "modelopt", "mxfp4")
 COMMON_ALIASES = {
     "torch_dtype": "dtype",
@@ -60,11 +61,11 @@ class Adapter:
 
 
 class IsolatedBackend(OutsideBackend):
-    """A subclass gives `device_kind`, `command_in` and `dialect`."""
+    """A subclass gives `device_kind`, `own_command` and `dialect`."""
 
     package: ClassVar[str]  # also the name of its module, and of xinf's extra
     bnb_package: ClassVar[str]  # that lets it read bitsandbytes' weights
-    gpu_packages: ClassVar[tuple[str, ...] | None] = None  # without these it runs on a CPU, if ever
+    gpu_packages: ClassVar[tuple[str, ...] | None] = None  # to leave out, if it can run on a CPU
     max_gpus = 64
     max_workers = 64
     process_bytes = 3 * 2**30  # three processes with torch in each, or CUDA graphs and activations
@@ -87,7 +88,8 @@ class IsolatedBackend(OutsideBackend):
         """The one that the build in this environment is for."""
 
     @abstractmethod
-    def command_in(self, environment: Environment, plan: Plan) -> Command: ...
+    def own_command(self, plan: Plan) -> Command:
+        """`command` adds the variables that both engines need."""
 
     @classmethod
     def installation(cls) -> Installation:
@@ -128,19 +130,24 @@ class IsolatedBackend(OutsideBackend):
         size = 4 if self.dtype(device_kind) in ("float32", "float") else 2
         return size, size
 
-    def command(self, plan: Plan) -> Command:
+    @cached_property
+    def environment(self) -> Environment:
+        """The one that this replica runs from, whatever is installed while it loads."""
         try:
             environment = find_environment(self.package)
         except UnusableEnvironmentError as error:
             raise LaunchError(f"Cannot start {self.name}: {error.message}.") from None
         environment.hold()
-        command = self.command_in(environment, plan)
+        return environment
+
+    def command(self, plan: Plan) -> Command:
+        command = self.own_command(plan)
         # Left alone, torch's collectives listen on the interface that the host's name leads to.
         interface = _interface_with(own_address(plan.grant))
         defaults = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface)
         env = {name: value for name, value in defaults.items() if value and name not in os.environ}
-        env |= {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", **environment.variables()}
-        return replace(command, env=env | dict(command.env))
+        env |= {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        return replace(command, env={**env, **self.environment.variables(), **command.env})
 
     def common_flags(self, plan: Plan, widest_tensor_split: int) -> dict[str, Any]:
         """Those that both engines spell alike."""
@@ -188,7 +195,7 @@ class IsolatedBackend(OutsideBackend):
         return adapters
 
     def describe(self, plan: Plan, context_length: int) -> EngineInfo:
-        version = find_environment(self.package).version(self.package)
+        version = self.environment.version(self.package)
         return EngineInfo(
             context_length=min(context_length, plan.context_length),
             vocab_size=_text_config(plan)["vocab_size"],
