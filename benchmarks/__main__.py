@@ -19,7 +19,7 @@ from benchmarks.servers import SERVERS, Setup, Xinf
 @click.option("--workload", "-w", "workloads", multiple=True, type=click.Choice(WORKLOADS))
 @click.option("--repeats", "-r", default=1, type=click.IntRange(1), help="Report the median.")
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub id.")
-@click.option("--launch-flags", default="", help="Further flags for `xinf launch`, quoted.")
+@click.option("--launch-flags", default="", help="Further flags for the built-in engine, quoted.")
 @click.option("--throughput-only", is_flag=True, help="Run the workloads and nothing else.")
 def main(
     servers: tuple[str, ...],
@@ -37,7 +37,7 @@ def main(
     for _ in range(repeats):
         for name, server in chosen.items():
             figures = measure(server, workloads or tuple(WORKLOADS), throughput_only)
-            if isinstance(server, Xinf) and not throughput_only:
+            if type(server) is Xinf and not throughput_only:
                 figures = chain(figures, measure_cluster(server))
             for metric, value in figures:
                 click.echo(f"{name}: {metric.name}: {metric.format(value)}", err=True)

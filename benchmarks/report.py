@@ -6,13 +6,13 @@ from pathlib import Path
 
 from benchmarks.measurements import Metric
 from benchmarks.processes import available_cores
-from benchmarks.servers import CONTEXT_LENGTH, Setup
+from benchmarks.servers import CONTEXT_LENGTH, THROUGH_XINF, Setup
 
 
 def report(results: dict[str, dict[Metric, float]], setup: Setup, repeats: int) -> str:
-    ours = results.get("xinf", {})
-    peers = [name for name in results if name != "xinf"] if ours else []
-    rows = [["", *results, *(f"xinf / {peer}" for peer in peers)]]
+    pairs = [("xinf", name) for name in results if name != "xinf" and name not in THROUGH_XINF]
+    pairs = [pair for pair in (*pairs, *THROUGH_XINF.items()) if results.keys() >= set(pair)]
+    rows = [["", *results, *map(" / ".join, pairs)]]
     metrics = dict.fromkeys(metric for figures in results.values() for metric in figures)
     for metric in sorted(metrics, key=lambda metric: not metric.has_ratio):
         values = [
@@ -20,8 +20,8 @@ def report(results: dict[str, dict[Metric, float]], setup: Setup, repeats: int) 
             for figures in results.values()
         ]
         ratios = [
-            f"{ours[metric] / results[peer][metric]:.2f}x" if metric.has_ratio else ""
-            for peer in peers
+            f"{results[ours][metric] / results[peer][metric]:.2f}x" if metric.has_ratio else ""
+            for ours, peer in pairs
         ]
         rows.append([metric.name, *values, *ratios])
     model = " ".join([setup.model, *setup.launch_flags])

@@ -1,4 +1,4 @@
-"""How to start each server. A new peer is one subclass and one entry in `SERVERS`."""
+"""How to start each server. A new peer is one subclass and an entry in `SERVERS`."""
 
 import os
 import subprocess
@@ -66,10 +66,13 @@ class Xinf(Server):
     def load(self, url: str) -> None:
         self.launch(url, MODEL_UID)
 
+    def model_and_flags(self) -> list[str]:
+        return [self.setup.model, *self.setup.launch_flags]
+
     def launch(self, url: str, uid: str, *more_flags: str) -> None:
         flags = ["--endpoint", url, "--model-uid", uid, *more_flags]
-        flags += ["--context-length", str(CONTEXT_LENGTH), *self.setup.launch_flags]
-        command = [XINF, "launch", self.setup.model, *flags]
+        flags += ["--context-length", str(CONTEXT_LENGTH)]
+        command = [XINF, "launch", *self.model_and_flags(), *flags]
         launch = subprocess.run(command, capture_output=True, text=True)
         if launch.returncode:
             raise RuntimeError(f"xinf launch failed:\n{launch.stderr}")
@@ -93,4 +96,28 @@ class LlamaCpp(Server):
         ]
 
 
-SERVERS: dict[str, type[Server]] = {"xinf": Xinf, "llama.cpp": LlamaCpp}
+class LlamaCppThroughXinf(Xinf):
+    """The same engine as `LlamaCpp`, with the same settings, so the difference is xinf's cost."""
+
+    help_command = ()
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.gguf = f16_gguf(self.checkpoint)
+
+    def model_and_flags(self) -> list[str]:
+        options = {
+            "--model-engine": "llama.cpp",
+            "--max-num-seqs": SLOTS,
+            "--n-threads": available_cores(),
+            "--cache-ram-mib": 8192,  # llama.cpp's default, which xinf turns off
+        }
+        return [str(self.gguf), *(str(word) for option in options.items() for word in option)]
+
+
+SERVERS: dict[str, type[Server]] = {
+    "xinf": Xinf,
+    "llama.cpp": LlamaCpp,
+    "xinf+llama.cpp": LlamaCppThroughXinf,
+}
+THROUGH_XINF = {"xinf+llama.cpp": "llama.cpp"}  # each is compared with its engine alone

@@ -20,6 +20,14 @@ def test_the_report_gives_ratios_of_throughput_and_leaves_gaps_blank():
     ]
 
 
+def test_an_engine_through_xinf_is_compared_with_the_same_engine_alone():
+    mixed = Metric("mixed", "tokens/s", has_ratio=True)
+    results = {"llama.cpp": {mixed: 80.0}, "xinf+llama.cpp": {mixed: 76.0}}
+    header, _, row = report(results, Setup("model", ()), repeats=1).splitlines()[-3:]
+    assert header.endswith("| xinf+llama.cpp / llama.cpp |")
+    assert row.split("|")[-2].strip() == "0.95x"
+
+
 def test_a_measured_server_is_counted_and_stopped_with_all_its_processes(tmp_path):
     port = free_port()
     command = [sys.executable, "-m", "xinf", "serve", "--port", str(port)]
