@@ -52,7 +52,7 @@ def has_all_weights(folder: Path) -> bool:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).exists():
             return True
-        with suppress(OSError, ValueError, KeyError):
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):  # a bad index
             shards = json.loads((folder / f"{name}.index.json").read_bytes())["weight_map"]
             return all((folder / shard).exists() for shard in set(shards.values()))
     return False
@@ -203,7 +203,8 @@ def _size(paths: Iterable[Path]) -> int:
     for path in paths:
         with suppress(OSError):  # a finished download is renamed
             if path.is_file():
-                sizes[(status := path.stat()).st_ino] = status.st_size
+                status = path.stat()
+                sizes[status.st_ino] = status.st_size
     return sum(sizes.values())
 
 

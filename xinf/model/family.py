@@ -75,8 +75,8 @@ class Source(_Entry):
     model_uri: Annotated[str, Field(pattern=r"^(file://)?/[^\x00-\x1f]*$")] | None = None
     quantizations: Lines = ()
     model_file_name_template: FileName | None = None
-    model_file_name_split_template: FileName | None = None
-    quantization_parts: dict[str, Lines] = {}
+    model_file_name_split_template: Line | None = None
+    quantization_parts: dict[str, Lines] = Field(default_factory=dict)
 
     model_metadata: Remark = None
     model_metadata_by_quantization: Remark = None
@@ -118,7 +118,7 @@ class Spec(Source):
     activated_size_in_billions: Size | None = None
     quantization: Line | None = None
     model_hub: ListedHub = "huggingface"
-    model_src: dict[ListedHub, Source] = {}
+    model_src: dict[ListedHub, Source] = Field(default_factory=dict)
 
     def variants(self) -> Iterator[Variant]:
         for hub, source in self._sources():
@@ -168,7 +168,7 @@ class Family(_Entry):
     model_description: Annotated[str, Field(max_length=10_000)] = ""
     model_lang: Lines
     model_ability: tuple[Ability, ...] = Field(max_length=16)
-    model_family: Line | None = None  # a built-in family that it derives from
+    model_family: Line | None = None  # the family that it derives from
     context_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
     model_specs: tuple[Spec, ...] = Field(min_length=1, max_length=1024, fail_fast=True)
 

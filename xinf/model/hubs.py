@@ -1,4 +1,4 @@
-"""One repository on each kind of hub, through that hub's own SDK. Only the downloader imports it."""
+"""A repository on each kind of hub, through that hub's own SDK. Only the downloader imports it."""
 
 import io
 import os
@@ -94,7 +94,7 @@ class _HuggingFace(Remote):
         return hf.hf_hub_url(self.repo.id, name, revision=self._revision)
 
     def _download_blob(self, name: str, meter: Any) -> None:
-        """The SDK drops a partial file when its process ends. This keeps it, for the SDK to link."""
+        """The SDK drops a partial file when it exits. This keeps it, and the SDK links it."""
         file = hf.get_hf_file_metadata(self._url(name))
         is_by_xet = file.xet_file_data is not None and not hf.constants.HF_HUB_DISABLE_XET
         if is_by_xet or not (file.size and file.etag and file.etag.isalnum()):

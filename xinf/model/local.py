@@ -1,5 +1,6 @@
 """Finds a model at a path on this host: a folder in transformers' format, or a GGUF file."""
 
+import os
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -12,12 +13,12 @@ _MAX_FILES = 10_000  # that are looked at in a folder
 
 def find_model(path: str, gguf: str | None, param: str) -> Path:
     """The folder, or the first file of the GGUF model that `gguf` picks, as in `HubRepo`."""
-    with suppress(OSError, RuntimeError):  # an overlong name, or an unknown ~user
-        given = Path(path).expanduser()
+    given = Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises for an unknown user
+    with suppress(OSError):  # an overlong name
         if given.is_file() and files.is_gguf(given.name):
             # The file's own link is not followed: in a hub's cache it leads to a nameless blob.
             return _check_file(given.parent.resolve() / given.name, gguf, param)
-        folder = given.resolve()
+        folder = Path(os.path.realpath(given))
         if gguf is None and has_config(folder) and not _is_only_gguf(folder):
             return folder
         names = list_files(folder)

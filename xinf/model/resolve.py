@@ -108,9 +108,7 @@ def _from_family(family: Family, request: LaunchRequest) -> ModelSpec:
         assert chosen.id is not None
         source = HubRepo(chosen.id, chosen.revision, _hub(chosen.hub), chosen.gguf)
 
-    base = builtin_families().get((family.model_family or "").lower(), family)
-    tagged = family if family.reasoning_start_tag else base
-    start, end = tagged.reasoning_start_tag, tagged.reasoning_end_tag
+    start, end = family.reasoning_start_tag, family.reasoning_end_tag
     # The catalog's lengths only describe: a model's own files know better.
     is_builtin = family is builtin_families().get(family.model_name.lower())
     # In place of a template, Xinference allows the name of the family whose own it is.
@@ -125,10 +123,10 @@ def _from_family(family: Family, request: LaunchRequest) -> ModelSpec:
         context_length=None if is_builtin else family.context_length,
         languages=family.model_lang,
         chat_template=template,
-        stop=family.stop or base.stop,
+        stop=family.stop,
         stop_token_ids=frozenset(family.stop_token_ids),
         reasoning_tags=(start, end) if start and end else None,
-        tool_parser=family.tool_parser or base.tool_parser,
+        tool_parser=family.tool_parser,
     )
 
 
