@@ -271,6 +271,7 @@ def test_only_a_forced_or_strict_tool_needs_a_grammar(chat, is_constrained):
         (Chat((USER,), template_variables={"enable_thinking": "no"}), "chat_template_kwargs"),
         (Chat((USER,), (Tool('a"b'),)), "tools"),
         (Chat((USER,), (CLOCK, CLOCK)), "tools"),
+        (Chat((USER,), (Tool("f", parameters={"type": "string"}),)), "tools"),
         (Chat((USER,), tool_choice="required"), "tool_choice"),
         (Chat((USER,), (WEATHER,), CLOCK), "tool_choice"),
         (Chat((USER, Message("assistant", "y")), continue_final_message=True), "guided_choice"),

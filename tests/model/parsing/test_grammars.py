@@ -65,9 +65,9 @@ class Model:
         return [byte + 1 for byte in text.encode()]
 
     def matcher(self, expected):
-        lark = Lark(self.marker_tokens)
+        lark = Lark(self.marker_tokens, "tools")
         grammar = lark.finish(self.format.grammar(lark, expected))
-        matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
+        matcher = LLMatcher(self.tokenizer, grammar.lark, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         return matcher
 
@@ -172,8 +172,8 @@ def test_a_strict_tool_is_held_to_its_schema_though_the_model_may_just_talk(mode
         (OneOf(("", "a")), "", "b"),
         (Regex(r"\d+/\d+ \| x"), "1/2 | x", "1/2"),
         (Regex("a\nb|c"), "a\nb", "a\nc"),
-        (JsonSchema(ANSWER), '{\n  "n": "a"\n}', '{"n": 1}'),
-        (JsonSchema(ANSWER), '{"n":"a"}', "{" + " " * 50 + '"n": "a"}'),
+        (JsonSchema(ANSWER), '{"n": "a"}', '{"n": 1}'),
+        (JsonSchema(ANSWER), '{"n": ""}', "{" + " " * 50 + '"n": "a"}'),
     ],
 )
 def test_a_shape_means_the_same_inside_a_grammar(shape, good, bad):
@@ -183,7 +183,25 @@ def test_a_shape_means_the_same_inside_a_grammar(shape, good, bad):
     assert not model.admits(expected, f"Hm.</think>\n\n{bad}")
 
 
-def test_a_schema_that_tagged_arguments_cannot_follow_is_refused():
-    tool = Tool("f", parameters={"anyOf": [WEATHER.parameters, ORDER.parameters]})
-    with pytest.raises(InvalidRequestError, match="anyOf at the top of f's"):
+@pytest.mark.parametrize(
+    ("parameters", "cause"),
+    [
+        ({"anyOf": [WEATHER.parameters]}, "anyOf cannot stand"),
+        ({"properties": {"a": 3}}, "must be an object or boolean"),
+        ({"properties": []}, "must be an object"),
+        ({"required": [{}]}, "required"),
+        ({"properties": {"a>b": {}}}, "Rename"),
+    ],
+)
+def test_a_schema_that_tagged_arguments_cannot_follow_is_refused(parameters, cause):
+    tool = Tool("f", parameters=parameters)
+    with pytest.raises(InvalidRequestError, match=cause):
+        Model("qwen-xml", "added").matcher(Expected((tool,), must_call=True))
+
+
+def test_a_schema_that_would_multiply_into_a_huge_grammar_is_refused():
+    properties = {f"p{n}": {"$ref": "#/$defs/item"} for n in range(100)}
+    definitions = {"item": {"type": "integer", "description": "long " * 30_000}}
+    tool = Tool("f", parameters={"properties": properties, "$defs": definitions})
+    with pytest.raises(InvalidRequestError, match="Simplify"):
         Model("qwen-xml", "added").matcher(Expected((tool,), must_call=True))

@@ -52,10 +52,33 @@ class StockVocabulary:
         return text
 
     def pieces(self) -> Sequence[bytes]:
-        from llguidance import LLTokenizer
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-        tokenizer = LLTokenizer(self._fast.to_str(), eos_token=min(self.stop_token_ids, default=0))
-        return [tokenizer.decode_bytes([token_id]) for token_id in range(tokenizer.vocab_size)]
+        names: dict[str, int] = self._fast.get_vocab()
+        steps = self._fast.decoder.__getstate__() if self._fast.decoder else b""
+        if b'"ByteLevel"' in steps:
+            byte_of = {char: bytes([byte]) for byte, char in bytes_to_unicode().items()}
+            known = {
+                token_id: b"".join(byte_of.get(char) or char.encode() for char in name)
+                for name, token_id in names.items()
+            }
+        else:
+            known = self._as_decoded(list(names.values()))
+        if b'"ByteFallback"' in steps:
+            raw = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+            known |= {names[name]: byte for name, byte in raw.items() if name in names}
+        for token_id, token in self._fast.get_added_tokens_decoder().items():
+            if token.special or b'"ByteLevel"' in steps:
+                known[token_id] = token.content.encode()
+        return [known.get(token_id, b"") for token_id in range(max(known) + 1)]
+
+    def _as_decoded(self, token_ids: list[int]) -> dict[int, bytes]:
+        """Each is decoded behind another token, since a text's first loses its space."""
+        before = list(self.encode("a", add_special_tokens=False))
+        skipped = len(self._fast.decode(before, skip_special_tokens=False))
+        pairs = [[*before, token_id] for token_id in token_ids]
+        texts = self._fast.decode_batch(pairs, skip_special_tokens=False)
+        return {n: text[skipped:].encode() for n, text in zip(token_ids, texts, strict=True)}
 
 
 def _configured_eos(folder: Path) -> set[int]:

@@ -12,7 +12,7 @@ from xinf.model.llm.parsing.format import NAME, Expected, choose_format
 from xinf.model.llm.parsing.formats.hermes import Hermes
 from xinf.model.llm.parsing.lark import Lark, MarkerToken
 from xinf.model.llm.parsing.parser import FormatParser
-from xinf.model.llm.parsing.reply import Grammar, ReplyPlan
+from xinf.model.llm.parsing.reply import ReplyPlan
 from xinf.model.llm.template import RESERVED_VARIABLES, ChatTemplate
 from xinf.model.llm.vocabulary import Vocabulary
 from xinf.model.spec import ModelSpec
@@ -68,9 +68,11 @@ class Tokenizer:
             text = self.render(prompt)
             tokens = self._tokenize(text, context_length, "messages")
             return tokens, self._plan(prompt, text, format)
-        lark = Lark({})
-        grammar = Grammar(lark.finish(lark.shape(format.shape)), format.param) if format else None
-        return self.encode(prompt, context_length), ReplyPlan(grammar=grammar)
+        tokens = self.encode(prompt, context_length)
+        if format is None:
+            return tokens, ReplyPlan()
+        lark = Lark({}, format.param)
+        return tokens, ReplyPlan(grammar=lark.finish(lark.shape(format.shape)))
 
     def encode(
         self, prompt: Prompt, context_length: int, add_special_tokens: bool = True
@@ -146,9 +148,9 @@ class Tokenizer:
         )
         grammar = None
         if expected.is_constrained:
-            lark = Lark(self._marker_tokens)
             param = format.param if format and not expected.must_call else "tools"
-            grammar = Grammar(lark.finish(self._format.grammar(lark, expected)), param)
+            lark = Lark(self._marker_tokens, param)
+            grammar = lark.finish(self._format.grammar(lark, expected))
         reads_calls = expected.tools or self._format.reasoning_tags
         if not reads_calls and not expected.tags:
             return ReplyPlan(grammar=grammar)
@@ -199,6 +201,10 @@ def _check_tools(chat: Chat) -> None:
             )
         if tool.name in names:
             raise InvalidRequestError(f"Two tools are named {tool.name}.", param="tools")
+        if tool.parameters.get("type", "object") != "object":
+            raise InvalidRequestError(
+                f'The parameters of {tool.name} must have the type "object".', param="tools"
+            )
         names.add(tool.name)
     choice = chat.tool_choice
     if (choice == "required" and not names) or (

@@ -9,12 +9,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from xinf.errors import InvalidRequestError
 from xinf.model.llm.generation import JsonSchema, OneOf, Regex
+from xinf.model.llm.parsing.reply import Grammar
 
-# White space is bounded, since a model that may pad for ever sometimes does.
-_INDENTED = {"whitespace_pattern": r"[ \t\n]{1,24}"}
+# A model that may pad its JSON for ever sometimes does, and llguidance 1.0 cannot bound padding.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = "/(?s:.*)/"
+_MAX_WRITTEN_CHARS = 2**23  # a schema's definitions are written again for each tagged argument
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,14 +28,16 @@ class MarkerToken:
 class Lark:
     """One grammar. Its methods return expressions, and keep the rules that those refer to."""
 
-    def __init__(self, tokens: Mapping[str, MarkerToken]) -> None:
+    def __init__(self, tokens: Mapping[str, MarkerToken], param: str) -> None:
+        self._param = param
+        self._written_chars = 0
         self._tokens = tokens
         self._token = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
         self._names: dict[tuple[str, str], str] = {}
         self._rules: list[str] = []
 
-    def finish(self, start: str) -> str:
-        return "\n".join((f"start: {start}", *self._rules)) + "\n"
+    def finish(self, start: str) -> Grammar:
+        return Grammar("\n".join((f"start: {start}", *self._rules, "")), self._param)
 
     def rule(self, body: str) -> str:
         return self._define("rule_{}", "", body)
@@ -59,16 +63,15 @@ class Lark:
             ways.append(self._define("lazy_{}", "[lazy]", f"{text} {quote(first)}"))
         return f"{either(ways)} {self.markup(marker.removeprefix(first))}"
 
-    def json(self, schema: Mapping[str, Any], indented: bool = False) -> str:
-        styled = {**schema, "x-guidance": _INDENTED if indented else _ONE_LINE}
-        return self.rule(f"%json {json.dumps(styled)}")
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self.rule("%json " + json.dumps({**schema, "x-guidance": _ONE_LINE}))
 
     def shape(self, shape: JsonSchema | Regex | OneOf) -> str:
         from llguidance import regex_to_lark
 
         match shape:
             case JsonSchema(schema):
-                return self.json(schema, indented=True)
+                return self.json(schema)
             case Regex(pattern):
                 return f"/{regex_to_lark(pattern, 'dw') or '(?:)'}/"
             case OneOf(texts):
@@ -81,6 +84,13 @@ class Lark:
         return f"<[{token.id}]>" if token.is_special else f"(<[{token.id}]> | {quote(piece)})"
 
     def _define(self, naming: str, options: str, body: str) -> str:
+        self._written_chars += len(body)
+        if self._written_chars > _MAX_WRITTEN_CHARS:
+            raise InvalidRequestError(
+                f"{self._param} cannot be enforced: its schemas come to more than "
+                f"{_MAX_WRITTEN_CHARS} characters. Simplify them.",
+                param=self._param,
+            )
         if (naming, body) not in self._names:
             name = self._names[naming, body] = naming.format(len(self._names))
             self._rules.append(f"{name}{options}: {body}")

@@ -1,6 +1,7 @@
 """Formats that put each argument between tags, and leave its type to the tool's schema."""
 
 import json
+import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -9,11 +10,13 @@ from xinf.errors import InvalidRequestError
 from xinf.model.llm.chat import Tool
 from xinf.model.llm.parsing import schemas
 from xinf.model.llm.parsing.format import ReplyFormat
-from xinf.model.llm.parsing.json_calls import decode
+from xinf.model.llm.parsing.json_calls import decode, read_value
 from xinf.model.llm.parsing.lark import Lark, either, quote
 from xinf.model.llm.parsing.scanner import Reading, Scanner
 from xinf.model.llm.parsing.schemas import Schema
 from xinf.model.llm.parsing.transcript import Transcript
+
+KEY = re.compile(r"[^<>\n]*")
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as some templates print them
 _NOT_JSON = object()
@@ -75,29 +78,24 @@ class TaggedFormat(ReplyFormat):
             out.arguments('"' if found else "")
         else:
             pieces: list[str] = []
+            if not value.is_bare:  # a JSON string may quote the closing tag
+                yield from read_value(scanner, pieces.append, self.value_ends)
             yield from scanner.until(*self.value_ends, into=pieces.append)
             out.arguments(value.to_json("".join(pieces)))
         yield from scanner.take(self.value_end, self.value_end.strip())
 
     def arguments_grammar(self, lark: Lark, tool: Tool) -> str:
         root = schemas.arguments_schema(tool)
-        listed, required = root.get("properties", {}), root.get("required", [])
-        others = root.get("additionalProperties", True)
-        if unknown := sorted(root.keys() - schemas.PLAIN_OBJECT):
+        if obstacle := _obstacle(root):
             raise InvalidRequestError(
-                f"This model writes arguments one by one, so it cannot be held to {unknown[0]} at "
-                f"the top of {tool.name}'s parameters. List them under properties.",
-                param="tools",
+                f"The parameters of {tool.name} cannot be enforced: {obstacle}", param="tools"
             )
-        if not isinstance(listed, Mapping) or not isinstance(required, list):
-            raise InvalidRequestError(
-                f"In {tool.name}'s parameters, properties must be an object and required a list.",
-                param="tools",
-            )
+        listed, others = root.get("properties", {}), root.get("additionalProperties", True)
+        needed = dict.fromkeys(root.get("required", ()))
         arguments = [
             f"({self._argument(lark, quote(key), _Value(_schema_of(key, root), root))})"
-            + ("" if key in required else "?")
-            for key in dict.fromkeys([*listed, *map(str, required)])
+            + ("" if key in needed else "?")
+            for key in {**listed, **needed}
         ]
         if not arguments and others is not False:
             any_key = r"/[\w.-]+/"
@@ -148,6 +146,20 @@ class _Value:
         if not fits or (self.is_bare and isinstance(value, str)):
             return _to_json(written)
         return _PYTHON_WORDS.get(trimmed, trimmed)
+
+
+def _obstacle(root: Schema) -> str | None:
+    """The grammar is made of the schema's parts, so llguidance would not see the whole of it."""
+    from llguidance import LLMatcher
+
+    if error := LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(dict(root))):
+        return error.partition("\n")[0]
+    if unknown := sorted(root.keys() - schemas.PLAIN_OBJECT):
+        return f"this model writes them one by one, so {unknown[0]} cannot stand at their top."
+    keys = (*root.get("properties", ()), *root.get("required", ()))
+    if (key := next((key for key in keys if not KEY.fullmatch(key)), None)) is not None:
+        return f"this model writes names inside tags, which {key!r} would break. Rename it."
+    return None
 
 
 def _schema_of(key: str, root: Schema) -> object:

@@ -1,16 +1,14 @@
 """GLM 4.5 on: `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>`."""
 
-import re
 from collections.abc import Sequence
 
 from xinf.model.llm.chat import Tool
 from xinf.model.llm.parsing.format import NAME, register_format
 from xinf.model.llm.parsing.scanner import Reading, Scanner
-from xinf.model.llm.parsing.tagged import TaggedFormat
+from xinf.model.llm.parsing.tagged import KEY, TaggedFormat
 from xinf.model.llm.parsing.transcript import Transcript
 
 _START, _END = "<tool_call>", "</tool_call>"
-_KEY = re.compile(r"[^<>\n]*")
 
 
 @register_format
@@ -45,7 +43,7 @@ class Glm(TaggedFormat):
             yield from scanner.take(_END)
 
     def read_key(self, scanner: Scanner) -> Reading[str | None]:
-        key = yield from scanner.span(_KEY)
+        key = yield from scanner.span(KEY)
         yield from scanner.take("</arg_key>")
         yield from scanner.space()
         return key if (yield from scanner.take("<arg_value>")) else None

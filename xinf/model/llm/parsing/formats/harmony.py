@@ -78,9 +78,8 @@ class Harmony(ReplyFormat):
                 out.is_reasoning = False
 
     def grammar(self, lark: Lark, expected: Expected) -> str:
-        text = lark.text(without=self.markers)
-        answer = lark.shape(expected.shape) if expected.shape else text
-        thought = f"{text} {lark.markup(_NEXT)}"
+        answer = lark.shape(expected.shape) if expected.shape else lark.text(without=self.markers)
+        thought = lark.text_then(_NEXT, without=self.markers)
         ways = [] if expected.must_call else [f"{lark.markup(f'{_CHANNEL}final{_BODY}')} {answer}"]
         ways += [self._call(lark, held(tool, expected)) for tool in expected.tools]
         match expected.start:

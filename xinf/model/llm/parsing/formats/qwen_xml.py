@@ -1,16 +1,14 @@
 """Qwen3-Coder and Qwen 3.5 on: `<function=NAME><parameter=KEY>VALUE</parameter></function>`."""
 
-import re
 from collections.abc import Sequence
 
 from xinf.model.llm.chat import Tool
 from xinf.model.llm.parsing.format import NAME, register_format
 from xinf.model.llm.parsing.scanner import Reading, Scanner
-from xinf.model.llm.parsing.tagged import TaggedFormat
+from xinf.model.llm.parsing.tagged import KEY, TaggedFormat
 from xinf.model.llm.parsing.transcript import Transcript
 
 _START, _END = "<tool_call>", "</tool_call>"
-_KEY = re.compile(r"[^<>\n]*")
 
 
 @register_format
@@ -42,5 +40,5 @@ class QwenXml(TaggedFormat):
                 out.text(space)
 
     def read_key(self, scanner: Scanner) -> Reading[str | None]:
-        key = yield from scanner.span(_KEY)
+        key = yield from scanner.span(KEY)
         return key if (yield from scanner.take(">", ">\n")) else None
