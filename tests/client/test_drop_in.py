@@ -3,10 +3,12 @@
 import json
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 
 import psutil
 import pytest
 import requests
+from huggingface_hub.constants import HF_HUB_CACHE
 from xinference_client.client.restful import restful_client
 
 from tests.cli.commands import complaint, output, xinf
@@ -41,9 +43,18 @@ class Site:
 
 
 @pytest.fixture(scope="module")
-def locked(tmp_path_factory):
+def hub_cache(smol, tmp_path_factory):
+    """A Hugging Face cache to delete from, with a link to the weights that `smol` downloaded."""
+    folder, name = tmp_path_factory.mktemp("hub"), f"models--{SMOL.replace('/', '--')}"
+    (folder / name).symlink_to(Path(HF_HUB_CACHE, name))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def locked(hub_cache, tmp_path_factory):
     """A server with keys, and "smol" launched on it as a user of Xinference would."""
-    with Server(tmp_path_factory.mktemp("home"), api_key=SECRET) as server:
+    env = {"HF_HUB_CACHE": str(hub_cache)}
+    with Server(tmp_path_factory.mktemp("home"), env, api_key=SECRET) as server:
         with connected("theirs", server.url, SECRET) as client:
             uid = client.launch_model(
                 "smollm2-instruct",
@@ -175,14 +186,35 @@ def test_a_family_is_registered_offered_and_unregistered(client):
     assert "house-model" not in listed()
 
 
-def test_the_cache_lists_what_was_downloaded(client):
-    (cached,) = (each for each in client.list_cached_models() if "SmolLM2-135M-I" in each["path"])
-    assert cached["size_bytes"] > 2 * 134_000_000  # bfloat16
-    named = client.list_cached_models(cached["model_name"])
-    assert {each["model_name"] for each in named} == {cached["model_name"]}
-    assert client.list_deletable_models(cached["model_version"])["paths"]
-    with pytest.raises(RuntimeError, match="nobody/nothing"):
-        client.confirm_and_remove_model("nobody/nothing")
+def test_the_cache_lists_what_a_model_has_downloaded(smol, kind):
+    with connected(kind, smol.url) as client:
+        (cached,) = (each for each in client.list_cached_models() if each["model_version"] == SMOL)
+        assert cached["size_bytes"] > 2 * 134_000_000  # bfloat16
+        assert Path(cached["path"]).resolve().is_relative_to(Path(HF_HUB_CACHE).resolve())
+        named = client.list_cached_models(cached["model_name"])
+        assert {each["model_name"] for each in named} == {cached["model_name"]}
+        with pytest.raises(RuntimeError, match="is used by"):
+            client.list_deletable_models(SMOL)
+
+
+def test_a_download_is_deleted(locked, hub_cache, kind):
+    repo = hub_cache / "models--team--unused"
+    snapshot = repo / "snapshots" / ("a" * 40)
+    for folder in (snapshot, repo / "blobs", repo / "refs"):
+        folder.mkdir(parents=True)
+    (repo / "refs/main").write_text(snapshot.name)
+    for name in ("config.json", "model.safetensors"):
+        (repo / "blobs" / name).write_text("{}")
+        (snapshot / name).symlink_to(repo / "blobs" / name)
+    with connected(kind, locked.url, SECRET) as client:
+        assert "team/unused" in [each["model_version"] for each in client.list_cached_models()]
+        paths = client.list_deletable_models("team/unused")["paths"]
+        assert paths
+        assert all(Path(path).is_relative_to(repo) for path in paths)
+        assert client.confirm_and_remove_model("team/unused") is True
+        assert not repo.exists()
+        with pytest.raises(RuntimeError, match="team/unused"):
+            client.confirm_and_remove_model("team/unused")
 
 
 def test_the_workers_and_the_supervisor_are_described(client, site):
