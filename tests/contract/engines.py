@@ -20,6 +20,7 @@ class Engine:
     has_child: bool = True
     tolerance: float = 0.01  # of a logprob, against stock transformers in float32
     refuses: tuple[str, ...] = ()  # keys of `OPTIONAL` in test_contract.py
+    penalizes_prompt: bool = True  # with repetition_penalty
     route: str = ""  # on which its child generates
     unlocking_option: str = "api_key"
 
@@ -35,7 +36,13 @@ ENGINES = (
         unlocking_option="api_keys",
     ),
     Engine("vLLM", options={"dtype": "float32"}, route="/v1/completions"),
-    Engine("SGLang", options={"dtype": "float32"}, refuses=("seed",), route="/generate"),
+    Engine(
+        "SGLang",
+        options={"dtype": "float32"},
+        refuses=("seed", "large penalty", "biased logprobs"),
+        penalizes_prompt=False,
+        route="/generate",
+    ),
 )
 
 

@@ -34,12 +34,14 @@ def decode(token_ids):
 
 
 @cache
-def greedy(prompt, max_tokens, **options):
+def greedy(prompt, max_tokens, *processors, **options):
     import torch
 
     ids = torch.tensor([prompt])
     options |= {"attention_mask": torch.ones_like(ids), "do_sample": False}
-    whole = _model().generate(ids, max_new_tokens=max_tokens, **options)
+    whole = _model().generate(
+        ids, max_new_tokens=max_tokens, logits_processor=list(processors), **options
+    )
     return tuple(whole[0, len(prompt) :].tolist())
 
 

@@ -71,6 +71,23 @@ def test_the_key_and_the_servers_secrets_reach_no_log(tmp_path, monkeypatch):
     assert failure.value.message == "Scripted died with exit code 3.\nIts log ends:\n<key> None"
 
 
+def test_a_later_node_waits_for_no_health_and_ends_with_its_child():
+    code = """
+import signal
+from pathlib import Path
+from tests.contract.scripted_engine import ScriptedBackend
+from xinf.model.memory import Grant, Node
+
+grant = Grant("cpu", 0, node=Node(1, 2, "127.0.0.1", "127.0.0.1", 1))
+print(ScriptedBackend({"fail": True}).load(None, Path(), Path(), grant).info.summary, flush=True)
+signal.pause()
+"""
+    root = Path(__file__).parents[2]
+    node = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
+    assert (node.returncode, node.stdout) == (1, "Scripted, node 2 of 2\n")
+    assert node.stderr.endswith("Scripted died with exit code 3.\n")
+
+
 def test_a_private_folder_lasts_as_long_as_its_process():
     code = "from xinf.model.llm.outside.address import new_address; print(new_address().folder)"
     ours = new_address().folder

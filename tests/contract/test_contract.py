@@ -205,10 +205,14 @@ def test_logit_bias_forces_a_token(model):
     assert model.text(logit_bias={token: 100}, max_tokens=2) == " banana banana"
 
 
-def test_repetition_penalty_equals_stock_transformers(model):
-    expected = stock.greedy(stock.encode(COUNTING), 4, repetition_penalty=1.9)
-    assert model.text(repetition_penalty=1.9, max_tokens=4) == stock.decode(expected)
-    assert stock.decode(expected) != " five, six,"
+def test_repetition_penalty_equals_stock_transformers(model, engine):
+    from transformers import RepetitionPenaltyLogitsProcessor
+
+    prompt = stock.encode(COUNTING)
+    skipped = 0 if engine.penalizes_prompt else len(prompt)
+    penalty = RepetitionPenaltyLogitsProcessor(1.9, prompt_ignore_length=skipped)
+    expected = stock.decode(stock.greedy(prompt, 4, penalty))
+    assert model.text(repetition_penalty=1.9, max_tokens=4) == expected != " five, six,"
 
 
 def test_frequency_penalty_counts_the_reply_and_not_the_prompt(model):

@@ -1,5 +1,7 @@
 """What is llama.cpp's alone: its vocabulary, its options, its adapters and its failures."""
 
+import asyncio
+
 import gguf
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from tests.contract import stock
 from tests.contract.engines import smol_gguf
 from tests.contract.launched import Launched
 from tests.contract.outside import generate, loaded
+from tests.servers import wait_until
 from xinf.engine.request import Request, SamplingParams
 from xinf.errors import InvalidRequestError
 from xinf.model.llm.llama_cpp.backend import LlamaCppBackend
@@ -77,6 +80,21 @@ def test_an_adapter_changes_only_the_requests_that_name_it(engine):
         for name in (None, "noise", None)
     ]
     assert texts[0] == texts[2] == " five," != texts[1]
+
+
+def test_an_abort_reaches_the_engine(engine):
+    async def run():
+        batches = asyncio.Queue()
+        engine.start(batches.put_nowait)
+        engine.submit(Request("r", stock.encode("1, 2, 3,"), GREEDY))
+        await batches.get()
+        engine.abort("r")
+        while not (await batches.get())[0].finish_reason:
+            pass
+
+    assert "cancel task" not in engine.child.explain("runs")
+    asyncio.run(run())
+    wait_until(lambda: "cancel task" in engine.child.explain("runs"), "its log says so")
 
 
 def test_a_grammar_that_it_cannot_compile_is_an_error_and_not_free_text(engine):

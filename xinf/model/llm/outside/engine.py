@@ -19,7 +19,7 @@ from xinf.model.llm.outside.events import EngineError
 
 logger = logging.getLogger(__name__)
 
-_GATHER_SECONDS = 0.003  # for the rest of a step's tokens, which each come on their own connection
+_GATHER_SECONDS = 0.01  # for the rest of a step's tokens, which each come on their own connection
 _DYING_SECONDS = 3  # from a broken connection to the exit that explains it
 
 
