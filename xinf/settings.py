@@ -111,6 +111,16 @@ def spare_process() -> str:
     return policy
 
 
+def download_hub() -> str:
+    """The hub to prefer for a launch that names none."""
+    hub = os.environ.get("XINF_DOWNLOAD_HUB") or "huggingface"
+    if hub not in ("huggingface", "modelscope", "openmind_hub"):
+        raise XinfError(
+            f"XINF_DOWNLOAD_HUB should be huggingface, modelscope or openmind_hub, not {hub!r}."
+        )
+    return hub
+
+
 def _seconds(variable: str, default: float) -> float:
     value = os.environ.get(variable) or str(default)
     if not value.replace(".", "", 1).isdecimal():
