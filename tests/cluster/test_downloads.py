@@ -8,7 +8,8 @@ from xinference_client import RESTfulClient
 
 from tests.cli.commands import output, xinf
 from tests.hub import Hub, smol_files
-from tests.servers import SMOL, Server, free_port, is_gone, wait_until
+from tests.model.ggufs import write_gguf
+from tests.servers import SMOL, Server, Worker, free_port, is_gone, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -138,3 +139,22 @@ def test_a_download_ends_with_a_server_that_is_killed(tmp_path):
         wait_until(lambda: progress(server)["bytes_done"] > 2**23, "the weights are arriving")
         [downloader] = server.kill()
         wait_until(lambda: is_gone(downloader), "the download's process is gone")
+
+
+def test_each_workers_cache_is_listed_and_can_be_emptied_alone(tmp_path):
+    version = "acme/chat/chat-Q8_0.gguf"
+    stored = "models--acme--chat/snapshots/0/chat-Q8_0.gguf"
+    files = {name: write_gguf(tmp_path / name / "hf" / stored) for name in "ab"}
+    key = {"XINF_CLUSTER_KEY": "a key that only this cluster has"}
+    env = {name: key | {"HF_HUB_CACHE": str(tmp_path / name / "hf")} for name in "ab"}
+    with (
+        Server(tmp_path / "a", env["a"]) as server,
+        Worker(tmp_path / "b", server.url, env=env["b"]) as worker,
+    ):
+        listed = server.get("/v1/cache/models").json()["list"]
+        assert {entry["path"] for entry in listed} == set(map(str, files.values()))
+        route = f"/v1/cache/models?model_version={version}"
+        assert server.delete(f"{route}&worker_ip={worker.address}").json() == {"result": True}
+        assert (files["a"].exists(), files["b"].exists()) == (True, False)
+        assert server.delete(route).ok
+        assert not files["a"].exists()

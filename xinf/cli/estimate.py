@@ -48,7 +48,8 @@ def cal_model_mem(
     from xinf.model.estimate import estimate
 
     names = options.at_most(1, [model_name, *arguments] if model_name else arguments)
-    found = estimate(_survey(next(iter(names), None), variant), context_length, kv_cache_dtype)
+    files = _survey(next(iter(names), None), variant)
+    found = estimate(files, context_length, kv_cache_dtype)
     parts = {
         "Weights": found.weight_bytes,
         "KV cache": found.kv_bytes,
@@ -56,6 +57,8 @@ def cal_model_mem(
     }
     parts["Total"] = sum(parts.values())
     terminal.write_table([[name, f"{size / 2**20:>9,.0f} MiB"] for name, size in parts.items()])
+    basis = f"the files of {names[0]}" if names else "a typical dense model of that size"
+    terminal.note(f"From {basis} ({files.format}, quantization {files.quantization}).")
 
 
 def _survey(name: str | None, variant: dict[str, Any]) -> "Survey":
@@ -79,12 +82,10 @@ def _survey(name: str | None, variant: dict[str, Any]) -> "Survey":
         files = asyncio.run(survey(spec.source))
         if files.quantization == "none" and spec.quantization != "none":
             raise click.UsageError(f"The files of {name} are not quantized to {spec.quantization}.")
-        terminal.note(f"From the files of {name}: {files.format}, {files.quantization}.")
         return files
     if request.model_size_in_billions is None:
         raise click.UsageError("Give a MODEL, or --size-in-billions.")
     billions = float(request.model_size_in_billions.replace("_", "."))
-    terminal.note(f"For a typical dense model of {billions:g}B. Name one for its own figures.")
     return typical_model(
         billions, request.model_format or "pytorch", request.quantization or "none"
     )

@@ -72,7 +72,8 @@ async def _ask_disk(model: Path | str, look: Callable[[], T]) -> T:
     """A dead mount never answers."""
     patience = settings.stuck_seconds()
     try:
-        return await asyncio.wait_for(asyncio.to_thread(look), patience)
+        async with asyncio.timeout(patience):  # on 3.11, `wait_for` can swallow a cancellation
+            return await asyncio.to_thread(look)
     except TimeoutError:
         raise LaunchError(f"The disk with {model} was silent for {patience:g} seconds.") from None
 
@@ -82,7 +83,8 @@ async def _next_report(reports: asyncio.StreamReader, repo: HubRepo) -> bytes:
     patience = settings.stuck_seconds()
     while True:
         with suppress(TimeoutError):
-            return await asyncio.wait_for(reports.readline(), patience)
+            async with asyncio.timeout(patience):
+                return await reports.readline()
         if time.time() - await _ask_disk(repo.id, lambda: _last_written(repo)) >= patience:
             raise LaunchError(
                 f"The download of {repo.id} was stuck: no bytes came for {patience:g} seconds. "
@@ -123,7 +125,8 @@ async def _ask_hub(job: str, repo: HubRepo, on_progress: Callable[[int, int], No
     finally:
         child.stdin.close()
         try:
-            await asyncio.wait_for(child.wait(), _GRACE_SECONDS)
+            async with asyncio.timeout(_GRACE_SECONDS):
+                await child.wait()
         except TimeoutError:
             child.kill()
             await child.wait()

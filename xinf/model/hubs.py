@@ -16,7 +16,7 @@ import huggingface_hub as hf
 import requests
 from filelock import FileLock
 from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from xinf.errors import InvalidRequestError, LaunchError
 from xinf.model.cache import bytes_under, repo_folder, snapshot_folder

@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from typing import cast, get_args
 
+from xinf import settings
 from xinf.errors import InvalidRequestError, NotFoundError
 from xinf.model.catalog import builtin_families
 from xinf.model.family import HUB_ID, Family, Variant
@@ -49,7 +51,7 @@ def _from_name(request: LaunchRequest, families: Mapping[str, Family]) -> ModelS
     elif re.fullmatch(HUB_ID, name):
         if gguf is None and request.model_format is None and name.lower().endswith("gguf"):
             gguf = AUTO
-        source = HubRepo(name, hub=_hub(request.download_hub or "huggingface"), gguf=gguf)
+        source = HubRepo(name, hub=_hub(request.download_hub or settings.download_hub()), gguf=gguf)
     else:
         near = get_close_matches(name.lower(), families)
         hint = f"The catalog has {', '.join(near)}." if near else "See `xinf registrations`."
@@ -150,11 +152,12 @@ def _choose(family: Family, request: LaunchRequest) -> Variant:
     if _is_for_llama_cpp(request):
         variants = [each for each in variants if each.format == GGUF] or variants
     # The first spec that is left: unquantized if it can be, and from the usual hub if it is there.
-    first, hub = variants[0], "huggingface"
+    first, hub = variants[0], settings.download_hub()
     alike = (each for each in variants if (each.format, each.size) == (first.format, first.size))
     return min(alike, key=lambda each: (each.hub != hub, each.quantization != "none"))
 
 
+@lru_cache(maxsize=1024)
 def _plain(value: object) -> str:
     """One spelling for comparing: "0_5", "0.50" and 0.5 agree, as do "FP16" and "f16"."""
     try:
