@@ -9,6 +9,7 @@ from tests.cluster.simulated import ABSENT, worker
 from xinf.cluster.state import Device
 from xinf.errors import InvalidRequestError
 from xinf.model.backends import Installation
+from xinf.model.survey import Survey
 from xinf.protocol.management import LaunchRequest
 
 pytestmark = pytest.mark.anyio
@@ -81,6 +82,17 @@ async def test_a_refusal_says_what_to_change_or_to_install(simulate, case, param
         await plan(simulate, **case)
     assert raised.value.param == param
     assert [fact for fact in facts if fact not in raised.value.message] == []
+
+
+async def test_a_config_that_makes_no_sense_fails_the_launch(simulate):
+    async def survey(spec):
+        return Survey({"rope_scaling": "yes"}, 0)
+
+    sim = simulate(host := worker("a:1", 24))
+    host.survey = survey
+    await sim.launch("m", 2)
+    await sim.advance(1)
+    assert "Cannot work out the needs of sim/2" in (await sim.supervisor.progress("m")).error
 
 
 async def test_an_engine_installed_since_the_last_report_is_found(simulate):

@@ -89,6 +89,20 @@ def test_fp8_is_expanded_with_its_scales_before_the_tuned_kernels_see_it(tmp_pat
     assert (files.format, large.fixed_bytes - small.fixed_bytes) == ("fp8", 4000)
 
 
+def test_mxfp4_experts_are_expanded_as_stock_does(tmp_path):
+    folder = save_tiny_model("gpt_oss", tmp_path, intermediate_size=64)
+    weights = load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith("_proj") and ".experts." in name]:
+        experts, inputs, outputs = weights.pop(name).shape
+        blocks = experts, outputs, inputs // 32
+        weights[f"{name}_blocks"] = torch.randint(256, (*blocks, 16), dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.randint(121, 124, blocks, dtype=torch.uint8)
+    save_file(weights, folder / "model.safetensors")
+    claim(folder, quant_method="mxfp4")
+    engine, requests = load(folder, device="cpu"), random_requests(VOCAB_SIZE)
+    assert tokens_of(generate(engine, requests)) == stock_greedy(folder, requests)
+
+
 def test_an_unknown_method_is_not_loaded_as_plain_weights(tmp_path):
     with pytest.raises(LaunchError, match="cannot read abacus weights"):
         load(claim(save_tiny_model("llama", tmp_path), quant_method="abacus"))

@@ -116,7 +116,7 @@ def _reason(launch: Launch, kind: type[Backend], is_cpu: bool) -> str:
     if launch.engine is not None:
         return f"The launch asked for {kind.name}."
     device = "a CPU" if is_cpu else "a GPU"
-    return f"{kind.name} is the best usable engine for the {launch.spec.format} format on {device}."
+    return f"It is the best usable engine for the {launch.spec.format} format on {device}."
 
 
 def _blame(refusals: Verdicts) -> InvalidRequestError:

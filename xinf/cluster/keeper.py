@@ -119,6 +119,8 @@ class Keeper:
             self.task.cancel()
 
     def _update(self, **changes: Any) -> None:
+        if asyncio.current_task() is self.task and self.task.cancelling():
+            raise asyncio.CancelledError  # a wait that ends as it is cancelled can swallow that
         self.status = replace(self.status, **changes)
         self._on_change()
 

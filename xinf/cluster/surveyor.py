@@ -12,7 +12,7 @@ from xinf.cluster.launches import as_surveyed
 from xinf.cluster.polling import answers
 from xinf.cluster.roster import Roster
 from xinf.cluster.state import Launch, WorkerReport
-from xinf.errors import InvalidRequestError, LaunchError, UnavailableError
+from xinf.errors import InvalidRequestError, LaunchError, UnavailableError, XinfError
 from xinf.model.memory import Footprint
 from xinf.model.survey import Survey
 
@@ -43,9 +43,12 @@ class Surveyor:
         try:
             launch = await self._choose(deployment, files, deadline)
             return launch, launch.backend.footprint(files.config, files.weight_bytes)
-        except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        except XinfError:
+            raise
+        except Exception as error:  # a config can hold anything
+            logger.exception("Could not plan %s", deployment.uid)
             name = deployment.launch.spec.name
-            raise LaunchError(f"The configuration of {name} makes no sense: {error}.") from error
+            raise LaunchError(f"Cannot work out the needs of {name}: {error!r}.") from error
 
     async def refresh(self) -> None:
         """Have the workers look for engines now, as one may have been installed a moment ago."""
