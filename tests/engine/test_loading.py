@@ -145,9 +145,9 @@ def test_one_long_request_does_not_pad_the_short_ones_to_its_length(tmp_path, mo
     folder = save_tiny_model("lfm2", tmp_path, max_position_embeddings=1024)
     engine, slots, forward = load(folder), [], padded.PaddedRunner._forward
 
-    def spy(runner, rows):
+    def spy(runner, rows, *others):
         slots.append(len(rows.lengths) * max(rows.lengths.values()))
-        return forward(runner, rows)
+        return forward(runner, rows, *others)
 
     monkeypatch.setattr(padded.PaddedRunner, "_forward", spy)
     short = [Request(str(n), (n, n + 1), GREEDY, 20) for n in range(3, 12)]
