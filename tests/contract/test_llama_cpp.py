@@ -1,9 +1,11 @@
 """What is llama.cpp's alone: its vocabulary, its options, its adapters and its failures."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 
 from tests.contract import stock
@@ -48,10 +50,11 @@ def engine(adapter):
         "tensor_split": "3,1",
         "adapters": {"noise": str(adapter.parent)},
     }
+    path = smol_gguf()
     with pytest.MonkeyPatch.context() as patch:
         for name in ("HTTP_PROXY", "http_proxy", "ALL_PROXY"):
             patch.setenv(name, "not a proxy://")
-        with loaded(LlamaCppBackend(options), smol_gguf()) as running:
+        with loaded(LlamaCppBackend(options), path) as running:
             patch.undo()
             yield running
 
@@ -95,6 +98,19 @@ def test_an_abort_reaches_the_engine(engine):
     assert "cancel task" not in engine.child.explain("runs")
     asyncio.run(run())
     wait_until(lambda: "cancel task" in engine.child.explain("runs"), "its log says so")
+
+
+def test_a_frozen_engine_counts_as_stuck_though_no_request_gets_past_tokenizing(engine):
+    child = psutil.Process(engine.child.pid)
+    with ThreadPoolExecutor() as pool:
+        child.suspend()
+        try:
+            wait_until(lambda: child.status() == psutil.STATUS_STOPPED, "it is frozen")
+            encoding = pool.submit(engine.dialect.vocabulary.encode, "Hi", False)
+            wait_until(lambda: engine.stats().step_seconds > 0, "it counts as busy")
+        finally:
+            child.resume()
+    assert (tuple(encoding.result()), engine.stats().step_seconds) == (stock.encode("Hi"), 0)
 
 
 def test_a_grammar_that_it_cannot_compile_is_an_error_and_not_free_text(engine):

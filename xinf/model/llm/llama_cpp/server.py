@@ -40,7 +40,10 @@ if __name__ == "__main__":
     if len(sys.argv) == 1:
         print(*(device["name"] for device in xllamacpp.get_device_info()))
     else:
-        server = xllamacpp.Server(_params(json.loads(Path(sys.argv[1]).read_bytes())))
+        try:
+            server = xllamacpp.Server(_params(json.loads(Path(sys.argv[1]).read_bytes())))
+        except RuntimeError:
+            sys.exit(1)  # it has logged the cause, which a traceback would push out of sight
         for number in (signal.SIGINT, signal.SIGTERM):  # llama.cpp's would leave us here, idle
             signal.signal(number, signal.SIG_DFL)
         signal.pause()

@@ -77,8 +77,8 @@ class Tuning(BaseModel):
                     code="unknown_parameter",
                 )
         given = dict(extra)
-        if isinstance(shares := given.get("tensor_split"), str):  # as llama.cpp's own flag has it
-            given["tensor_split"] = shares.split(",")
+        if isinstance(shares := given.get("tensor_split"), str | int | float):
+            given["tensor_split"] = str(shares).split(",")  # as llama.cpp's own flag has it
         try:
             return cls.model_validate(given)
         except ValidationError as error:

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ class Child:
         self.name = name
         self.address = address
         self.uses_socket = command.uses_socket
+        self.calls_started: list[float] = []  # when each unanswered `call` began
         self._recent = b""
         self._ended = threading.Event()
         try:
@@ -47,6 +49,7 @@ class Child:
             )
         except (OSError, ValueError) as error:
             raise LaunchError(f"Could not start {name}: {error}") from error
+        self.pid = self._process.pid
         self._http = httpx2.Client(
             base_url=f"http://{HOST}:{address.port}",
             headers={"Authorization": f"Bearer {address.key}"},
@@ -80,7 +83,11 @@ class Child:
 
     def call(self, route: str, body: object = None) -> Any:
         """GET, or POST if there is a body. It blocks, and returns the reply's JSON."""
-        reply = self._http.request("GET" if body is None else "POST", route, json=body)
+        self.calls_started.append(started := time.monotonic())
+        try:
+            reply = self._http.request("GET" if body is None else "POST", route, json=body)
+        finally:
+            self.calls_started.remove(started)
         return reply.raise_for_status().json()
 
     def kill(self) -> None:
@@ -93,6 +100,8 @@ class Child:
         match self._process.returncode:
             case None:
                 pass
+            case -9 if b"Traceback" in self._recent:  # some engines answer an error that way
+                trouble = "was killed (signal 9) after an error"
             case -9:
                 trouble = "was killed (signal 9), perhaps for lack of memory"
             case code if code < 0:

@@ -82,6 +82,9 @@ class OutsideEngine:
 
     def stats(self) -> EngineStats:
         """The child's pages are its own affair, and a step is a batch of tokens from it."""
+        now = time.monotonic()
+        # A frozen child can hold up a prompt's tokenizing, and then no request is running.
+        busy_since = [self._last_progress] if self._running else self.child.calls_started[:1]
         return EngineStats(
             running=len(self._running),
             waiting=len(self._waiting),
@@ -89,7 +92,7 @@ class OutsideEngine:
             cached_pages=0,
             total_pages=0,
             page_size=0,
-            step_seconds=time.monotonic() - self._last_progress if self._running else 0.0,
+            step_seconds=max(now - min(busy_since, default=now), 0.0),
             **asdict(self._totals),
         )
 
