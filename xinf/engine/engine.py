@@ -11,6 +11,7 @@ from xinf.engine.guide import Guide
 from xinf.engine.request import Output, Request, check_request
 from xinf.engine.scheduler import Scheduler
 from xinf.engine.step import Executor, Step
+from xinf.engine.vision import Vision
 from xinf.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class EngineInfo:
     device: str
     summary: str
     adapters: tuple[str, ...] = ()
+    vision: Vision | None = None  # if it takes `Request.images`
 
 
 @dataclass(frozen=True, slots=True)

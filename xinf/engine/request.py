@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from xinf.engine.vision import ImageSpan
 from xinf.errors import InvalidRequestError
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -64,6 +65,7 @@ class Request:
     constraint: Constraint | None = None
     adapter: str | None = None  # the name of a LoRA adapter
     shares_prompt: bool = False  # a hint: it is one of several in a row with this prompt
+    images: tuple[ImageSpan, ...] = ()  # in the order of the prompt
 
 
 @dataclass(frozen=True, slots=True)
