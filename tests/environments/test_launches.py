@@ -139,6 +139,12 @@ def test_vllm_makes_room_for_the_largest_rank_of_any_adapter(tmp_path):
     assert (found["max-lora-rank"], found["max-loras"]) == ("64", "2")
 
 
+def test_sglang_refuses_adapters_on_a_cpu_before_it_starts(tmp_path):
+    adapters = {"poet": adapter_folder(tmp_path / "poet", r=8)}
+    with pytest.raises(LaunchError, match="needs a GPU for LoRA adapters"):
+        command("SGLang", tmp_path, CPU, {"adapters": adapters})
+
+
 @both
 def test_a_folder_that_is_no_adapter_is_named(tmp_path, engine):
     with pytest.raises(LaunchError, match=r"The adapter 'poet' should be a folder with a LoRA"):

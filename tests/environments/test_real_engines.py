@@ -85,6 +85,8 @@ def _sglang_settings(lora):
 
 
 def test_an_adapter_equals_stock_transformers_with_its_weights_merged(engine, server, tmp_path):
+    if engine == "SGLang" and "cuda" not in BACKENDS[engine].installation().device_kinds:
+        pytest.skip("SGLang needs a GPU for adapters")
     import torch
     from safetensors.torch import save_file
     from transformers import AutoModelForCausalLM

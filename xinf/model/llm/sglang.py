@@ -1,6 +1,7 @@
 """SGLang, through its native /generate route."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -21,6 +22,7 @@ from xinf.model.llm.outside.isolated import (
     is_greedy,
     own_address,
     sampling_fields,
+    unless_set,
 )
 from xinf.model.llm.outside.options import as_flags
 from xinf.model.memory import Architecture
@@ -99,6 +101,11 @@ class SGLangBackend(IsolatedBackend):
             "SGLANG_RETURN_ORIGINAL_LOGPROB": "1",  # before the temperature
         }
         if adapters := self.read_adapters():
+            if grant.device_kind == "cpu":  # its LoRA layers pin memory, which takes CUDA
+                raise LaunchError(
+                    "SGLang needs a GPU for LoRA adapters. Leave --lora-modules out, or launch "
+                    "the model on another engine."
+                )
             modules = [json.dumps({"lora_name": a.label, "lora_path": a.path}) for a in adapters]
             flags |= {"enable_lora": True, "lora_paths": modules}
         if plan.context_length <= (Architecture.from_config(plan.config).context_length or 0):
@@ -112,7 +119,7 @@ class SGLangBackend(IsolatedBackend):
             env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{address.folder}/rendezvous"
         if grant.device_kind == "cpu":
             flags |= _WITHOUT_KERNELS
-            env["TORCHDYNAMO_DISABLE"] = "1"  # the first grammar would need a C++ compiler
+            env |= _cpu_variables(count_devices(grant))
         launch = [
             *self.environment.module_command("sglang.launch_server"),
             "--config",
@@ -130,6 +137,14 @@ class SGLangBackend(IsolatedBackend):
             )
         has_kernels = self.device_kind(self.environment) != "cpu"
         return SGLangDialect(self.describe(plan, room), self.adapter_labels(), has_kernels)
+
+
+def _cpu_variables(ranks: int) -> dict[str, str]:
+    defaults = {"TORCHDYNAMO_DISABLE": "1"}  # the first grammar would need a C++ compiler
+    if ranks > 1:  # unless told their cores, it wants a NUMA node on this host for each rank
+        cores = f"0-{(os.cpu_count() or 1) - 1}"
+        defaults["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([cores] * ranks)
+    return unless_set(defaults)
 
 
 class SGLangDialect(Dialect):

@@ -1,7 +1,6 @@
 """vLLM, through its OpenAI completion route."""
 
 import json
-import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -21,6 +20,7 @@ from xinf.model.llm.outside.isolated import (
     count_devices,
     own_address,
     sampling_fields,
+    unless_set,
 )
 from xinf.model.llm.outside.options import as_flags
 
@@ -125,7 +125,7 @@ def _cpu_variables(environment: Environment) -> dict[str, str]:
     defaults = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     if (openmp := environment.python.parent.parent / "lib" / "libiomp5.so").exists():
         defaults["LD_PRELOAD"] = str(openmp)
-    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+    return unless_set(defaults)
 
 
 class VLLMDialect(Dialect):

@@ -142,11 +142,10 @@ class IsolatedBackend(OutsideBackend):
 
     def command(self, plan: Plan) -> Command:
         command = self.own_command(plan)
-        # Left alone, torch's collectives listen on the interface that the host's name leads to.
-        interface = _interface_with(own_address(plan.grant))
-        defaults = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface)
-        env = {name: value for name, value in defaults.items() if value and name not in os.environ}
-        env |= {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        env = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        if interface := _interface_with(own_address(plan.grant)):
+            # Left alone, torch's collectives listen wherever the host's name leads.
+            env |= unless_set({"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface})
         return replace(command, env={**env, **self.environment.variables(), **command.env})
 
     def common_flags(self, plan: Plan, widest_tensor_split: int) -> dict[str, Any]:
@@ -219,6 +218,11 @@ def own_address(grant: Grant) -> str:
     except OSError as error:
         raise LaunchError(f"Cannot resolve this worker's {grant.node.host}: {error}.") from None
     return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+
+
+def unless_set(defaults: Mapping[str, str]) -> dict[str, str]:
+    """The worker's variables and the launch's own win over these."""
+    return {name: value for name, value in defaults.items() if name not in os.environ}
 
 
 def is_greedy(sampling: SamplingParams) -> bool:
