@@ -96,7 +96,7 @@ class ChatTemplate:
 
         tools: list[Any] = [turns.to_tool(tool) for tool in chat.tools]
         # transformers renders in Jinja's immutable sandbox.
-        [text], _ = render_jinja_template(
+        rendered: Any = render_jinja_template(
             [self._format.arrange(turns.to_turns(chat.messages, arguments_as_text), tools)],
             tools=tools or None,
             chat_template=self._text,
@@ -104,4 +104,5 @@ class ChatTemplate:
             continue_final_message=chat.continue_final_message,
             **{**chat.template_variables, **self._tokens},
         )
+        [text], _ = rendered  # it is annotated as returning a string
         return str(text)

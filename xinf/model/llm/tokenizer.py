@@ -36,10 +36,7 @@ class Tokenizer:
         self._tags = (
             self._format.reasoning_tags or spec.reasoning_tags or reasoning.find_tags(plain)
         )
-        markers = (
-            *self._format.markers,
-            *(() if self._format.reasoning_tags else self._tags or ()),
-        )
+        markers = (*self._format.markers, *(self._tags or ()))
         self._marker_tokens = {m: token for m in markers if (token := self._token_for(m))}
 
         self.can_chat = bool(plain)

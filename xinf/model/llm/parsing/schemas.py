@@ -39,7 +39,8 @@ def arguments_schema(tool: Tool) -> Schema:
 
 def branches(schema: object, root: Schema) -> list[Schema]:
     """The alternatives that a schema allows, through references and unions."""
-    found, pending = [], [schema]
+    found: list[Schema] = []
+    pending = [schema]
     for _ in range(_MAX_BRANCHES):
         if not pending:
             return found
