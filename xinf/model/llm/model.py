@@ -4,11 +4,11 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from xinf.engine.engine import EngineInfo, EngineStats
+from xinf.engine.engine import EngineStats
 from xinf.engine.request import Output, check_token_ids
 from xinf.errors import InvalidRequestError, OverloadedError
+from xinf.model.info import ModelInfo
 from xinf.model.llm.answer import Answer, Sink
 from xinf.model.llm.backend import TokenEngine
 from xinf.model.llm.chat import Chat
@@ -20,21 +20,6 @@ from xinf.model.llm.tokenizer import Tokenizer
 from xinf.model.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class ModelInfo:
-    """What is known only once a model is loaded."""
-
-    abilities: tuple[str, ...]
-    context_length: int
-    device: str
-    summary: str
-    adapters: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, engine: EngineInfo, abilities: tuple[str, ...]) -> "ModelInfo":
-        return cls(abilities, engine.context_length, engine.device, engine.summary, engine.adapters)
 
 
 class LanguageModel:
