@@ -13,7 +13,8 @@ logger = logging.getLogger(__name__)
 
 class StockVocabulary:
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
-        from transformers import AutoTokenizer  # brings torch, so only in a model's process
+        # These bring torch, so only in a model's process.
+        from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
         unusable = LaunchError(f"{folder} has no usable tokenizer. Add its tokenizer.json.")
         try:
@@ -29,6 +30,10 @@ class StockVocabulary:
             raise unusable
         self._fast.no_truncation()
         self._fast.no_padding()
+
+        self._stock = stock
+        usual = PreTrainedTokenizerBase.apply_chat_template
+        self.has_own_renderer = type(stock).apply_chat_template is not usual
 
         templates = stock.chat_template or {}
         added = self._fast.get_added_tokens_decoder()
@@ -50,6 +55,9 @@ class StockVocabulary:
     def decode(self, token_ids: list[int]) -> str:
         text: str = self._fast.decode(token_ids, skip_special_tokens=True)
         return text
+
+    def render_chat(self, turns: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
+        return str(self._stock.apply_chat_template(turns, **options, tokenize=False))
 
     def pieces(self) -> Sequence[bytes]:
         from transformers.convert_slow_tokenizer import bytes_to_unicode

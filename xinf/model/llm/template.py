@@ -3,7 +3,7 @@
 Templates declare nothing, so each is tried on a few small conversations when the model loads.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +11,13 @@ from xinf.model.llm import turns
 from xinf.model.llm.chat import Chat, Message, Tool, ToolCall
 from xinf.model.llm.parsing.format import ReplyFormat
 from xinf.model.llm.reasoning import SWITCHES
+from xinf.model.llm.vocabulary import RendersChats, Vocabulary
 
 # Arguments of transformers' renderer, and functions that it gives a template.
 RESERVED_VARIABLES = frozenset(
     "messages conversations tools documents chat_template add_generation_prompt "
     "continue_final_message return_assistant_tokens_mask raise_exception strftime_now "
-    "dict namespace range self".split()
+    "dict namespace range self conversation tokenize".split()
 )
 
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -31,11 +32,11 @@ _TWO_CALLS = [_USER, Message("assistant", "", tool_calls=_CALLS), *_RESULTS]
 
 class ChatTemplate:
     def __init__(
-        self, text: str, tokens: Mapping[str, str], format: ReplyFormat, is_own_format: bool
+        self, text: str, vocabulary: Vocabulary, format: ReplyFormat, is_own_format: bool
     ) -> None:
         """Tools and calls are left to the template only if it writes them in `format`."""
         self._text = text
-        self._tokens = tokens
+        self._vocabulary = vocabulary
         self._format = format
 
         listed = self._try([_USER], [_TOOL])
@@ -94,15 +95,20 @@ class ChatTemplate:
     def _run(self, chat: Chat, arguments_as_text: bool) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        tools: list[Any] = [turns.to_tool(tool) for tool in chat.tools]
+        tools = [turns.to_tool(tool) for tool in chat.tools]
+        messages = self._format.arrange(turns.to_turns(chat.messages, arguments_as_text), tools)
+        options = {
+            **chat.template_variables,
+            "tools": tools or None,
+            "chat_template": self._text,
+            "add_generation_prompt": not chat.continue_final_message,
+            "continue_final_message": chat.continue_final_message,
+        }
+        vocabulary = self._vocabulary
+        if isinstance(vocabulary, RendersChats) and vocabulary.has_own_renderer:
+            return vocabulary.render_chat(messages, options)
+        options |= vocabulary.template_tokens
         # transformers renders in Jinja's immutable sandbox.
-        rendered: Any = render_jinja_template(
-            [self._format.arrange(turns.to_turns(chat.messages, arguments_as_text), tools)],
-            tools=tools or None,
-            chat_template=self._text,
-            add_generation_prompt=not chat.continue_final_message,
-            continue_final_message=chat.continue_final_message,
-            **{**chat.template_variables, **self._tokens},
-        )
+        rendered: Any = render_jinja_template([messages], **options)
         [text], _ = rendered  # it is annotated as returning a string
         return str(text)

@@ -45,7 +45,7 @@ class Tokenizer:
             self.abilities += ("chat", "tools", "reasoning") if self._tags else ("chat", "tools")
             probe = partial(
                 ChatTemplate,
-                tokens=vocabulary.template_tokens,
+                vocabulary=vocabulary,
                 format=self._format,
                 is_own_format=own_format is not None,
             )

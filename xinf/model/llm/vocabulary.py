@@ -1,7 +1,7 @@
 """What a model's files say about text: its tokens, its chat templates and where it stops."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 
 class Vocabulary(Protocol):
@@ -19,3 +19,13 @@ class Vocabulary(Protocol):
 
     def pieces(self) -> Sequence[bytes]:
         """Each token's bytes, by id. A special token has its text."""
+
+
+@runtime_checkable
+class RendersChats(Protocol):
+    """A vocabulary whose model may bring code that renders chats, in place of plain Jinja."""
+
+    has_own_renderer: bool
+
+    def render_chat(self, turns: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
+        """The options are those of transformers' `apply_chat_template`."""
