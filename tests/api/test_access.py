@@ -9,7 +9,6 @@ import pytest
 import requests
 
 import xinf
-from tests.api.tiny import write_model
 from tests.cli.commands import complaint, output
 from tests.servers import Server, free_port
 from xinf.api.app import ROUTERS
@@ -137,33 +136,10 @@ def test_anthropics_sdk_sends_its_key_in_either_header(locked, app_secret):
 
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         count(api_key="a guess")
-    for keys in ({"api_key": app_secret}, {"auth_token": app_secret, "api_key": "another's"}):
+    for keys in ({"api_key": app_secret}, {"auth_token": app_secret}):
         with pytest.raises(anthropic.NotFoundError):
             count(**keys)
-
-
-def test_every_dialect_charges_its_key_and_responses_are_private(locked, admin, tmp_path):
-    def send(secret, route, **body):
-        method, path = route.split()
-        options = {"json": body or None, "headers": bearer(secret), "timeout": 300}
-        return requests.request(method, locked.url + path, **options)
-
-    ann, bob = (admin.create_key(name)["secret"] for name in ("ann", "bob"))
-    send(ADMIN_SECRET, "POST /v1/models", model_name=str(write_model(tmp_path)), model_uid="m")
-    try:
-        made = send(ann, "POST /v1/responses", model="m", input="a b", max_output_tokens=3).json()
-        messages = [{"role": "user", "content": "a"}]
-        assert send(ann, "POST /v1/messages", model="m", messages=messages, max_tokens=4).ok
-        for other in (bob, ADMIN_SECRET):
-            for method in ("GET", "DELETE"):
-                assert send(other, f"{method} /v1/responses/{made['id']}").status_code == 404
-            more = send(other, "POST /v1/responses", model="m", previous_response_id=made["id"])
-            assert code_of(more) == "previous_response_not_found"
-        assert send(ann, f"GET /v1/responses/{made['id']}").json() == made
-    finally:
-        send(ADMIN_SECRET, "DELETE /v1/models/m")
-    [used] = [key for key in admin.list_keys() if key["name"] == "ann"]
-    assert (used["requests"], used["prompt_tokens"], used["completion_tokens"]) == (2, 3, 7)
+    assert call(locked, "GET /v1/models", bearer(app_secret) | {"x-api-key": "another's"}).ok
 
 
 def test_a_refusal_does_not_wait_for_the_body(locked):

@@ -122,6 +122,19 @@ def test_a_tool_loop_makes_the_chat_routes_prompt(sdk, client, scripted, stream)
     assert chat.usage.prompt_tokens == prompt_tokens(last)
 
 
+def test_a_deferred_tool_is_hidden_until_a_result_refers_to_it(sdk, scripted):
+    search, note = CLIENT_TOOLS
+    deferred = [search, note | {"defer_loading": True}]
+    assert count(sdk, scripted, ASK, tools=deferred) == count(sdk, scripted, ASK, tools=[search])
+    use = {"type": "tool_use", "id": "1", "name": search["name"], "input": {}}
+    found = {"type": "tool_reference", "tool_name": note["name"]}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [found]}
+    turns = [*ASK, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    assert count(sdk, scripted, turns, tools=deferred) == count(
+        sdk, scripted, turns, tools=CLIENT_TOOLS
+    )
+
+
 def test_a_call_that_is_cut_short_keeps_what_there_is(sdk, scripted):
     reply = send(sdk, scripted, tools=CLIENT_TOOLS, max_tokens=4)
     assert (reply.stop_reason, reply.content[-1].input) == ("max_tokens", {"city": "Zür"})

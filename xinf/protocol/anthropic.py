@@ -63,10 +63,21 @@ class ToolUseBlock(_Cacheable):
     caller: Inert = None
 
 
+class ToolReference(_Cacheable):
+    """What a client's own tool search returns. It loads a deferred tool."""
+
+    type: Literal["tool_reference"]
+    tool_name: ToolName
+
+
 class ToolResultBlock(_Cacheable):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts = Field(default=[])
+    content: Annotated[
+        list[Annotated[TextBlock | ToolReference, ByType()]],
+        _FEW,
+        BeforeValidator(text_as_part, json_schema_input_type=str | list[TextBlock | ToolReference]),
+    ] = Field(default=[])
     is_error: bool = False
 
 
@@ -89,7 +100,7 @@ class ClientTool(_Cacheable):
     input_schema: Schema
     input_examples: list[JsonObject] = Field(default=[], max_length=32)
     strict: bool = False
-    defer_loading: Inert = None  # every tool is shown to the model
+    defer_loading: bool = False  # hidden from the model until a result refers to it
     eager_input_streaming: Inert = None  # input always is
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"allowed_callers": (["direct"],)}

@@ -66,7 +66,7 @@ def _chat(body: wire.CountRequest) -> Chat:
         if isinstance(edit.keep, wire.ThinkingTurns):
             conversation = _with_latest_thinking(conversation, edit.keep.value)
 
-    tools, choice = tuple(map(_tool, body.tools)), body.tool_choice
+    tools, choice = tuple(map(_tool, _loaded_tools(body))), body.tool_choice
     return Chat(
         conversation,
         tools,
@@ -79,6 +79,17 @@ def _chat(body: wire.CountRequest) -> Chat:
 
 def _unbilled(text: str) -> str:
     return text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
+
+
+def _loaded_tools(body: wire.CountRequest) -> list[wire.ClientTool]:
+    blocks = (block for turn in body.messages for block in turn.content)
+    parts = (
+        p for block in blocks if isinstance(block, wire.ToolResultBlock) for p in block.content
+    )
+    wanted = {part.tool_name for part in parts if isinstance(part, wire.ToolReference)}
+    if isinstance(body.tool_choice, wire.NamedChoice):
+        wanted.add(body.tool_choice.name)
+    return [tool for tool in body.tools if not tool.defer_loading or tool.name in wanted]
 
 
 def _tool(tool: wire.ClientTool) -> Tool:
@@ -111,7 +122,10 @@ def _message(block: wire.Block) -> Message:
             call = ToolCall(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
             return Message("assistant", "", tool_calls=(call,))
         case wire.ToolResultBlock():
-            text = "".join(part.text for part in block.content)
+            text = "".join(
+                part.text if part.type == "text" else f"The tool {part.tool_name} is loaded.\n"
+                for part in block.content
+            )
             # Templates have no flag for a failure, so the model is told in words.
             said = f"Error: {text}" if block.is_error else text
             return Message("tool", said, tool_call_id=block.tool_use_id)

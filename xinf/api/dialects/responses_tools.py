@@ -22,7 +22,7 @@ class Offer:
 
     @property
     def name(self) -> str:
-        return _flat(self.namespace and self.namespace.name, self.declared.name)
+        return _flat(self.namespace.name if self.namespace else None, self.declared.name)
 
     @property
     def function(self) -> Tool:
