@@ -79,15 +79,19 @@ class SharingExecutor:
         return self._execute(step)
 
 
-def sharing_cores(
-    execute: Executor, num_cores: int, set_threads: Callable[[int], None]
-) -> Executor:
-    """Share with this user's other engines that may run on the same cores."""
+def host_share(num_cores: int) -> CoreShare | None:
+    """A claim among this user's other models that may run on the same cores."""
     allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0]
     name = f"xinf.{os.getuid()}.cores-{allowed[0]}-{allowed[-1]}.lock"
     try:
-        share = CoreShare(num_cores, Path(tempfile.gettempdir(), name))
+        return CoreShare(num_cores, Path(tempfile.gettempdir(), name))
     except OSError as error:
         logger.warning("Not sharing cores with other models: %s", error)
-        return execute
-    return SharingExecutor(execute, share, set_threads)
+        return None
+
+
+def sharing_cores(
+    execute: Executor, num_cores: int, set_threads: Callable[[int], None]
+) -> Executor:
+    share = host_share(num_cores)
+    return execute if share is None else SharingExecutor(execute, share, set_threads)
