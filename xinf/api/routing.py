@@ -1,9 +1,9 @@
 """What every route has: a guard at its door, a body read within limits, and the server's state."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request, Response
 from fastapi.routing import APIRoute
@@ -22,7 +22,10 @@ from xinf.api.response_store import ResponseStore
 from xinf.cluster.gateway import Gateway
 from xinf.errors import InvalidRequestError, RequestTooLargeError
 
-MAX_BODY_BYTES = 8 * 2**20
+MAX_BODY_BYTES = 8 * 2**20  # unless a route has a `body_limit`
+
+_Endpoint = TypeVar("_Endpoint", bound=Callable[..., Any])
+_body_limits: dict[Callable[..., Any], int] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +62,16 @@ Cluster = Annotated[Gateway, Depends(_gateway)]
 Calling = Annotated[Caller, Depends(_caller)]  # on a route that needs a key
 
 
+def body_limit(num_bytes: int) -> Callable[[_Endpoint], _Endpoint]:
+    """Declare the largest body that a route takes, under its `@router.post(...)`."""
+
+    def declare(endpoint: _Endpoint) -> _Endpoint:
+        _body_limits[endpoint] = num_bytes
+        return endpoint
+
+    return declare
+
+
 class GuardedRoute(APIRoute):
     """The class of every route. A refusal comes before the first byte of the body is read."""
 
@@ -66,7 +79,7 @@ class GuardedRoute(APIRoute):
         server, access = state_of(scope), access_of(self.endpoint)
         scope["user"] = server.guard.admit(Headers(scope=scope), access)
         # Work comes in a body. Without one, a request only reads or ends something.
-        brings_work = self.body_field is not None
+        brings_work = self.body_field is not None or "requestBody" in (self.openapi_extra or {})
         if brings_work:
             server.drain.refuse_if_begun()
         is_inference = brings_work and access is Access.INFERENCE
@@ -98,22 +111,29 @@ class _ParsedRequest(Request):
 
 
 async def _read_body(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            _check_size(len(body))
-    except ClientDisconnect:
-        raise InvalidRequestError("body: the connection closed before it was complete.") from None
+    async for chunk in body_chunks(request):
+        body += chunk
     # A web page can send other types to any server without asking the browser's permission.
     if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
         raise InvalidRequestError("Send the body with `Content-Type: application/json`.")
     return bytes(body)
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise RequestTooLargeError(
-            f"The body has at least {size} bytes, and the limit is {MAX_BODY_BYTES}."
-        )
+async def body_chunks(request: Request) -> AsyncGenerator[bytes, None]:
+    """The body as it arrives. One that declares itself over its route's limit is never read."""
+    limit = _body_limits.get(request.scope["endpoint"], MAX_BODY_BYTES)
+    _check_size(int(request.headers.get("content-length", 0)), limit)
+    size = 0
+    try:
+        async for chunk in request.stream():
+            size += len(chunk)
+            _check_size(size, limit)
+            yield chunk
+    except ClientDisconnect:
+        raise InvalidRequestError("body: the connection closed before it was complete.") from None
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestTooLargeError(f"The body has at least {size} bytes, and the limit is {limit}.")
