@@ -121,7 +121,9 @@ def test_a_model_scales_up_and_down_while_it_serves(client, folder):
 
 def test_a_dry_run_shows_the_plan_and_starts_nothing(client, folder):
     [worker] = client.get_workers_info()
-    _, *rows = output("launch", folder, "--dry-run", "--replica", 2, "--n-gpu", 0).splitlines()
+    plan = output("launch", folder, "--dry-run", "--replica", 2, "--n-gpu", 0)
+    _, *rows, engine = plan.splitlines()
+    assert "Transformers. It is the best usable engine for the pytorch format on a CPU." in engine
     assert [row.split()[:2] for row in rows] == [[worker["address"], "cpu"]] * 2
     assert client.get_workers_info()[0]["replicas"] == []
     assert "[999]" in complaint("launch", folder, "--dry-run", "--gpu-idx", 999)
@@ -133,7 +135,7 @@ def test_a_bad_registration_is_refused_by_field(client, folder):
         (family(folder, "../up"), "model.model_name"),
         (family(folder, model_uri="https://elsewhere"), "model.model_specs[0].model_uri"),
         (family(folder, model_uri=None, model_id="../.."), "model.model_specs[0].model_id"),
-        (family(folder, model_uri=None), "model.model_specs[0]"),
+        (family(folder, model_uri=None), "model.model_specs[0].model_id"),
     ]:
         with pytest.raises(InvalidRequestError) as refusal:
             client.register_model("LLM", document)
