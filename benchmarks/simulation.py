@@ -15,7 +15,7 @@ from xinf.cluster.supervisor import Supervisor
 from xinf.cluster.timing import Timing
 from xinf.errors import LaunchError
 from xinf.model.backends import BUILT_IN, Installation
-from xinf.model.llm.model import ModelInfo
+from xinf.model.info import ModelInfo
 from xinf.model.spec import ModelSpec
 from xinf.model.survey import Survey
 from xinf.protocol.management import LaunchRequest

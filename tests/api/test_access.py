@@ -33,6 +33,7 @@ INFERENCE = {
     "POST /v1/rerank",
     "POST /v1/responses",
     "POST /v1/tokenize",
+    "POST /v2/rerank",
     "GET /v1/models/{uid:path}",
     "POST /v1/chat/completions",
     "POST /v1/completions",

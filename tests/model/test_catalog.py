@@ -63,7 +63,7 @@ def test_the_published_schema_is_current_and_every_file_passes_it():
 def test_every_catalog_model_can_be_picked_and_claims_only_what_xinf_does():
     for name, listed in builtin_families().items():
         assert listed.left_out() == set()
-        assert listed.chat_template is None
+        assert getattr(listed, "chat_template", None) is None
         for variant in listed.variants:
             request = LaunchRequest(
                 model_name=name,
@@ -123,7 +123,7 @@ def test_a_gguf_template_names_the_file_in_a_folder(tmp_path):
         ([family("a"), family("b", context_length=0)], "model[1].context_length"),
         ([family("a"), family("A")], "model[1].model_name: A comes twice"),
         ([family("a"), family("Qwen3")], "already named 'Qwen3'"),
-        ({"version": 2, "model_name": "e", "language": ["en"]}, "embedding or rerank"),
+        ({"version": 2, "model_name": "e", "language": ["en"]}, "--model-type rerank"),
     ],
 )
 def test_a_bad_document_is_refused_by_line_or_field_and_changes_nothing(tmp_path, document, fault):
@@ -158,7 +158,7 @@ def test_xinferences_client_can_copy_a_family(server):
         assert {"model_name": "copy", "is_builtin": False} in client.list_model_registrations("LLM")
         assert client.get_model_registration("LLM", "copy") == original | {"model_name": "copy"}
         client.unregister_model("LLM", "copy")
-        assert client.list_model_registrations("embedding") == []
+        assert client.list_model_registrations("image") == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])

@@ -8,7 +8,17 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from xinf import settings
-from xinf.api import cache, joining, keys, models, operations, registrations, workers, xinference
+from xinf.api import (
+    cache,
+    joining,
+    keys,
+    models,
+    operations,
+    registrations,
+    retrieval,
+    workers,
+    xinference,
+)
 from xinf.api.access import Access, allow, error_for
 from xinf.api.dialects import anthropic, anthropic_reply, openai, responses
 from xinf.api.drain import Drain
@@ -46,6 +56,7 @@ ROUTERS = (
     openai.router,
     responses.router,
     anthropic.router,
+    retrieval.router,
     operations.router,
     xinference.router,
     keys.router,

@@ -1,4 +1,4 @@
-"""Keeps account of generations: whose the open ones are, and what the finished ones used."""
+"""Keeps account of requests: whose the open ones are, and what the finished ones used."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
@@ -53,7 +53,7 @@ class Ledger:
             return [name]
         return [e.id for e in self._open if e.caller == caller and name in (e.id, e.name)]
 
-    def count(self, entry: Entry, ending: Ending, admission_seconds: float) -> None:
+    def count(self, entry: Entry, ending: Ending, admission_seconds: float = 0.0) -> None:
         """For a request that was not refused. Admission includes waking and tokenizing."""
         self._keyring.charge(entry.caller, ending.prompt_tokens, ending.completion_tokens)
         totals = self.totals[entry.uid]

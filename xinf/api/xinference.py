@@ -3,7 +3,6 @@
 import hmac
 import time
 from importlib.metadata import version
-from typing import Literal
 
 import psutil
 from fastapi import APIRouter, Request
@@ -15,6 +14,7 @@ from xinf.cluster.deployment import Deployment
 from xinf.cluster.descriptions import describe_progress
 from xinf.errors import AuthenticationError, InvalidRequestError, NotFoundError
 from xinf.protocol.keys import Login, Token
+from xinf.protocol.management import ModelType
 from xinf.protocol.xinference import (
     STATUS_OF_MODEL,
     ClusterStatus,
@@ -136,20 +136,10 @@ async def list_engines(
 
 @router.get("/v1/engines/{model_type}/{name}")
 async def list_engines_of_type(
-    model_type: Literal["LLM"], name: str, cluster: Cluster, enable_virtual_env: bool = False
+    model_type: ModelType, name: str, cluster: Cluster, enable_virtual_env: bool = False
 ) -> dict[str, list[Variant] | str]:
+    cluster.supervisor.registry.find(name, model_type)
     return await list_engines(name, cluster, enable_virtual_env)
-
-
-@router.post("/v1/embeddings", include_in_schema=False)
-@router.post("/v1/rerank", include_in_schema=False)
-@router.post("/v1/audio/transcriptions", include_in_schema=False)
-@allow(Access.INFERENCE)
-async def refuse_other_model_types(request: Request) -> None:
-    raise NotFoundError(
-        f"xinf serves only language models so far, so nothing answers {request.scope['path']}.",
-        code="unsupported_model_type",
-    )
 
 
 def _own_address(request: Request) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from xinf.cluster.roster import Roster, abridged
 from xinf.cluster.state import Choice, Constraints, Launch
 from xinf.errors import InvalidRequestError
-from xinf.model.backends import BUILT_IN, Backend, all_backends, find_backend
+from xinf.model.backends import BUILT_IN, Backend, backends_for, find_backend
 from xinf.model.spec import ModelSpec
 from xinf.model.trust import check_remote_code
 
@@ -65,8 +65,8 @@ def why_not(kind: type[Backend], spec: ModelSpec, roster: Roster) -> str | None:
     return objections[-1] if all(objections) else None
 
 
-def _considered(launch: Launch) -> tuple[type[Backend], ...]:
-    return all_backends() if launch.engine is None else (find_backend(launch.engine),)
+def _considered(launch: Launch) -> list[type[Backend]]:
+    return backends_for(launch.spec.kind, launch.engine)
 
 
 def _settled(launch: Launch, roster: Roster | None) -> Launch:
@@ -88,7 +88,8 @@ def _build(kind: type[Backend], launch: Launch) -> Backend:
                 param=param,
             )
         if place.n_worker > kind.max_workers:
-            able = [each.name for each in all_backends() if each.max_workers >= place.n_worker]
+            peers = backends_for(kind.kind)
+            able = [each.name for each in peers if each.max_workers >= place.n_worker]
             advice = f", or use {' or '.join(able)}" if able else ""
             raise InvalidRequestError(
                 f"n_worker: the {kind.name} engine cannot spread a replica over {place.n_worker} "
@@ -120,8 +121,15 @@ def _reason(launch: Launch, kind: type[Backend], is_cpu: bool) -> str:
 
 
 def _blame(refusals: Verdicts) -> InvalidRequestError:
-    """Of several engines' complaints about one launch, the built-in one's if it has one."""
-    return refusals.get(find_backend(BUILT_IN)) or next(iter(refusals.values()))
+    """Of several engines' complaints about one launch, the built-in one's if it has one.
+
+    While the model's kind is open, an option that only another kind takes shows what was meant.
+    """
+    first = find_backend(BUILT_IN) if find_backend(BUILT_IN) in refusals else next(iter(refusals))
+    if refusals[first].code == "unknown_parameter":
+        others = (error for each, error in refusals.items() if each.kind != first.kind)
+        return next((error for error in others if error.code is None), refusals[first])
+    return refusals[first]
 
 
 def _refusal(

@@ -13,7 +13,7 @@ from xinf.cluster.roster import or_its_host
 from xinf.cluster.state import Choice, Constraints, Launch, Pin
 from xinf.errors import XinfError
 from xinf.model.backends import find_backend
-from xinf.model.llm.model import ModelInfo
+from xinf.model.info import ModelInfo
 from xinf.model.memory import Footprint
 from xinf.model.spec import ModelSpec
 from xinf.protocol.management import ModelState
@@ -139,8 +139,8 @@ class Deployment:
     def from_json(cls, document: str) -> Self:
         saved = _Saved.model_validate_json(document)
         choice = None
-        if saved.engine is not None:
-            backend = find_backend(saved.engine)(saved.options)
+        if saved.engine is not None and saved.spec.kind is not None:
+            backend = find_backend(saved.engine, saved.spec.kind)(saved.options)
             choice = Choice(backend, saved.engine_reason) if saved.footprint else None
         launch = Launch(
             saved.id,

@@ -10,7 +10,7 @@ from xinf.cluster.placement import Room
 from xinf.cluster.reconcile import Decision
 from xinf.cluster.roster import Roster
 from xinf.cluster.state import Launch, ReplicaStatus, WorkerReport
-from xinf.model.backends import all_backends
+from xinf.model.backends import backends_for
 from xinf.model.family import Family
 from xinf.model.spec import HubRepo, ModelSpec
 from xinf.protocol.management import (
@@ -35,9 +35,11 @@ def describe_model(deployment: Deployment) -> ModelDescription:
     assert launch.choice is not None
     ready = [placed.status for placed in deployment.ready]
     info = ready[0].info or info if ready else info
+    is_llm = launch.backend.kind == "LLM"
     return ModelDescription(
         id=launch.uid,
         created=launch.created,
+        model_type=launch.backend.kind,
         model_name=spec.name,
         model_family=spec.family,
         model_ability=list(info.abilities),
@@ -47,6 +49,9 @@ def describe_model(deployment: Deployment) -> ModelDescription:
         model_size_in_billions=spec.size_in_billions,
         quantization=spec.quantization,
         context_length=info.context_length,
+        dimensions=info.dimensions,
+        max_tokens=None if is_llm else info.context_length,
+        language=None if is_llm else list(spec.languages),
         replica=deployment.replica_count,
         n_worker=launch.constraints.n_worker,
         request_limits=launch.request_limits,
@@ -118,7 +123,9 @@ def describe_offers(family: Family, reports: Collection[WorkerReport]) -> list[E
     roster, name, offers = Roster(reports), family.model_name, []
     variants = dict.fromkeys((v.format, v.size, v.quantization) for v in family.variants)
     for model_format, size, quantization in variants:
-        spec = ModelSpec(name, HubRepo(name), model_format, quantization, family=name)
+        spec = ModelSpec(
+            name, HubRepo(name), model_format, quantization, kind=family.kind, family=name
+        )
         offers += [
             EngineOffer(
                 model_engine=backend.name,
@@ -127,7 +134,7 @@ def describe_offers(family: Family, reports: Collection[WorkerReport]) -> list[E
                 quantization=quantization,
                 problem=why_not(backend, spec, roster),
             )
-            for backend in all_backends()
+            for backend in backends_for(family.kind)
         ]
     return offers
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from xinf.cluster.deployment import Deployment
 from xinf.cluster.joining import Doorman
-from xinf.cluster.link import Generation, ReplicaLink
+from xinf.cluster.link import Generation, ReplicaLink, Request
 from xinf.cluster.placement import NO_MEMORY
 from xinf.cluster.polling import answers
 from xinf.cluster.replica import Replica
@@ -21,8 +21,11 @@ from xinf.cluster.state import ReplicaStatus
 from xinf.cluster.supervisor import Supervisor, not_ready
 from xinf.cluster.transport import connect
 from xinf.engine.engine import EngineStats
-from xinf.errors import OverloadedError, UnavailableError, XinfError
-from xinf.model.llm.generation import GenerationRequest, Prompt
+from xinf.errors import InvalidRequestError, OverloadedError, UnavailableError, XinfError
+from xinf.model.kinds import KINDS
+from xinf.model.llm.generation import Prompt
+from xinf.model.tasks import Task
+from xinf.protocol.management import ModelType
 
 _STATS_SECONDS = 2.0
 _SUSPICION_SECONDS = 1.0  # for which a replica that has failed a call gets no request
@@ -47,9 +50,9 @@ class Gateway:
         self._links: dict[str, ReplicaLink] = {}  # by replica id
         self._open: defaultdict[str, set[Generation]] = defaultdict(set)  # by uid
 
-    async def generate(self, uid: str, request: GenerationRequest, name: str | None) -> Generation:
+    async def generate(self, uid: str, request: Request, name: str | None) -> Generation:
         """Returns once a replica has admitted the request. Wakes the model if it sleeps."""
-        deployment = self.supervisor.deployments.find(uid)
+        deployment = self._find(uid, request.kind if isinstance(request, Task) else "LLM")
         self._check_limit(deployment)
         admit = partial(self._admit, deployment)
         generation = Generation(request, name, admit, on_end=partial(self._release, deployment))
@@ -102,6 +105,19 @@ class Gateway:
         answered = await answers(calls, _STATS_SECONDS)
         return {key: answered.get(key) for key in calls}
 
+    def _find(self, uid: str, kind: ModelType) -> Deployment:
+        deployment = self.supervisor.deployments.find(uid)
+        if (own := deployment.launch.spec.kind) is None:
+            raise not_ready(deployment)
+        if own != kind:
+            raise InvalidRequestError(
+                f"{uid!r} is {KINDS[own].noun}, not {KINDS[kind].noun}. "
+                f"Call it at {KINDS[own].routes}.",
+                param="model",
+                code="wrong_model_type",
+            )
+        return deployment
+
     def _check_limit(self, deployment: Deployment) -> None:
         per_replica = deployment.launch.request_limits
         if per_replica is None:
@@ -115,7 +131,7 @@ class Gateway:
 
     async def _ask(self, uid: str, question: Callable[[Replica], Awaitable[T]]) -> T:
         """Put a question that any replica can answer. Meanwhile the model counts as in use."""
-        deployment = self.supervisor.deployments.find(uid)
+        deployment = self._find(uid, "LLM")
 
         async def ask_one() -> T | None:
             links = self._trusted_links(deployment).values()
@@ -152,12 +168,11 @@ class Gateway:
 
     async def _offer(self, deployment: Deployment, generation: Generation) -> Generation | None:
         """`None` if it has no replica to ask. Only when every queue is full is it overloaded."""
-        links = self._trusted_links(deployment)
+        links, request = self._trusted_links(deployment), generation.request
+        prompt = "" if isinstance(request, Task) else request.prompts[0]
         while links and not generation.has_ended:
             loads = {replica_id: link.load for replica_id, link in links.items()}
-            link = links.pop(
-                self._router.choose(deployment.uid, generation.request.prompts[0], loads)
-            )
+            link = links.pop(self._router.choose(deployment.uid, prompt, loads))
             try:
                 await link.admit(generation)
             except OverloadedError:

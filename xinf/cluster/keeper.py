@@ -16,7 +16,7 @@ from xinf.cluster.replica import LoadOrder, Replica
 from xinf.cluster.state import Assignment, ReplicaStatus
 from xinf.errors import LaunchError, XinfError
 from xinf.model.download import fetch
-from xinf.model.llm.model import ModelInfo
+from xinf.model.info import ModelInfo
 from xinf.model.memory import Grant
 from xinf.model.trust import check_variables
 

@@ -8,13 +8,14 @@ from uuid import uuid4
 from xinf.cluster.choice import candidates
 from xinf.cluster.state import Constraints, Launch, Pin
 from xinf.errors import InvalidRequestError
+from xinf.model.kinds import KINDS
 from xinf.model.memory import Architecture
 from xinf.model.spec import GGUF, ModelSpec
 from xinf.model.survey import Survey
 from xinf.model.trust import check_variables
-from xinf.protocol.management import LaunchRequest, Placement, is_valid_uid
+from xinf.protocol.management import LaunchRequest, ModelType, Placement, is_valid_uid
 
-_CONTEXT_OPTIONS = frozenset({"context_length", "max_model_len", "n_ctx"})
+_CONTEXT_OPTIONS = frozenset({"context_length", "max_model_len", "n_ctx", "max_tokens"})
 
 
 def from_request(request: LaunchRequest, spec: ModelSpec) -> Launch:
@@ -48,8 +49,8 @@ def from_request(request: LaunchRequest, spec: ModelSpec) -> Launch:
 
 
 def as_surveyed(launch: Launch, files: Survey) -> Launch:
-    """The files say what format they are in."""
-    spec, options = launch.spec, launch.options
+    """The files say what kind of model they hold, and in what format."""
+    spec, options = replace(launch.spec, kind=_kind(launch.spec, files)), launch.options
     if files.format != "pytorch":
         if spec.family is None and spec.format not in ("pytorch", files.format):
             raise _other_format(spec, files)
@@ -67,6 +68,17 @@ def as_surveyed(launch: Launch, files: Survey) -> Launch:
         if own is None or spec.context_length < own:
             options = {**options, "context_length": spec.context_length}
     return replace(launch, spec=spec, options=options)
+
+
+def _kind(spec: ModelSpec, files: Survey) -> ModelType:
+    likeliest = files.kinds[0]
+    if spec.kind is None or spec.kind in files.kinds:
+        return spec.kind or likeliest
+    raise InvalidRequestError(
+        f"model_type: by its files, {spec.name} is {KINDS[likeliest].noun}, and cannot run as "
+        f"{KINDS[spec.kind].noun}. Give {likeliest}, not {spec.kind}.",
+        param="model_type",
+    )
 
 
 def _other_format(spec: ModelSpec, files: Survey) -> InvalidRequestError:

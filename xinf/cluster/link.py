@@ -1,6 +1,7 @@
 """The API's end of the long poll: one poll per replica feeds all of its requests."""
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
@@ -12,25 +13,29 @@ from xinf.cluster.replica import Replica
 from xinf.errors import UnavailableError, XinfError
 from xinf.model.llm.deltas import Delta, coalesce, size_of
 from xinf.model.llm.generation import MAX_SCORES, Ending, GenerationRequest
+from xinf.model.tasks import Answer, Task
 
 MAX_UNREAD = MAX_SCORES  # characters and log probabilities
 MAX_MOVES = 2  # a request that crashes its replica must not go on to crash all of them
+_MAX_CALL_BYTES = 8 * 2**20  # of tasks that travel together
 
 T = TypeVar("T")
+Request = GenerationRequest | Task[Any]
 
 
 class Generation:
     """An admitted request. Iterate for its deltas; `ending` is set when the iteration ends.
 
     A slow reader gets fewer and longer pieces, and holds nobody else up. If its replica is lost
-    before any delta has come, `move` has another admit it, and the reader never knows.
+    before any delta has come, `move` has another admit it, and the reader never knows. A task is a
+    request with no deltas, whose ending is its `Answer`.
     """
 
     ending: Ending
 
     def __init__(
         self,
-        request: GenerationRequest,
+        request: Request,
         name: str | None = None,
         move: Callable[["Generation"], Coroutine[Any, Any, None]] | None = None,
         on_end: Callable[["Generation"], None] = lambda _: None,
@@ -68,6 +73,11 @@ class Generation:
     def has_ended(self) -> bool:
         return self._outcome is not None
 
+    async def wait(self) -> Ending:
+        async for _ in self:
+            pass
+        return self.ending
+
     def close(self) -> None:
         """Stop generating, if it has not ended. Call this when nobody is listening any more."""
         self.finish(Ending("abort"))
@@ -75,12 +85,12 @@ class Generation:
     async def abort(self) -> None:
         """Stop generating, but deliver the text so far."""
         self._moves_left = 0
-        if self.link is None:
+        if self.link is None or self.link.is_admitting(self):
             self.close()
         else:
             await self.link.replica.abort(self.request.id)
 
-    def next_attempt(self) -> GenerationRequest:
+    def next_attempt(self) -> Request:
         """Each has an id of its own, so that news of an earlier one is not taken for it."""
         if self._attempts:
             self.request = replace(self.request, id=f"{self.id}.{self._attempts}")
@@ -131,19 +141,27 @@ class ReplicaLink:
         self._cursor = 0
         self._generations: dict[str, Generation] = {}  # by the id of the attempt
         self._admissions: dict[str, asyncio.Future[XinfError | None]] = {}  # those unanswered
-        self._is_polling = False
+        self._unsent: deque[Task[Any]] = deque()
+        self._is_sending = self._is_polling = False
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def load(self) -> int:
         return len(self._generations)
 
+    def is_admitting(self, generation: Generation) -> bool:
+        """Whether it is a task that the replica may not have yet, so that an abort would miss it."""
+        return isinstance(generation.request, Task) and generation.request.id in self._admissions
+
     async def admit(self, generation: Generation) -> None:
         """Returns once the model has admitted the request, and raises if it will not."""
         request = generation.next_attempt()
         self._generations[request.id], generation.link = generation, self
         verdict = self._admissions[request.id] = asyncio.get_running_loop().create_future()
-        self._in_background(self._submit(request))  # so that `fail` can end the wait
+        if isinstance(request, Task):
+            self._enqueue(request)
+        else:
+            self._in_background(self._submit(request))  # so that `fail` can end the wait
         try:
             if error := await verdict:
                 raise error
@@ -190,9 +208,41 @@ class ReplicaLink:
             self._answer(request.id, error)
         else:
             self._answer(request.id, None)
-            if not self._is_polling:
-                self._is_polling = True
-                self._in_background(self._poll_while_needed())
+            self._keep_polling()
+
+    def _enqueue(self, task: Task[Any]) -> None:
+        self._unsent.append(task)
+        if not self._is_sending:
+            self._is_sending = True
+            self._in_background(self._send_tasks())
+
+    async def _send_tasks(self) -> None:
+        """A call costs as much as a small task, so those that arrive during one share the next."""
+        try:
+            while tasks := self._take_unsent():
+                try:
+                    refusals = await self.ask(lambda r: r.submit_tasks(self._caller, tasks))
+                except XinfError as error:
+                    refusals = {task.id: error for task in tasks}
+                for task in tasks:
+                    self._answer(task.id, refusals.get(task.id))
+                if len(refusals) < len(tasks):
+                    self._keep_polling()
+        finally:
+            self._is_sending = False
+
+    def _take_unsent(self) -> list[Task[Any]]:
+        tasks, size = [], 0
+        while self._unsent and size < _MAX_CALL_BYTES:
+            if (task := self._unsent.popleft()).id in self._generations:
+                tasks.append(task)
+                size += task.num_bytes
+        return tasks
+
+    def _keep_polling(self) -> None:
+        if not self._is_polling:
+            self._is_polling = True
+            self._in_background(self._poll_while_needed())
 
     async def _abort_quietly(self, request_id: str) -> None:
         with suppress(UnavailableError):  # if it is not dead, the lease ends the request
@@ -221,12 +271,15 @@ class ReplicaLink:
         for request_id, ending in batch.endings.items():
             if generation := self._generations.pop(request_id, None):
                 generation.link = None
-                failed = ending.reason == "error"
-                generation.finish(
-                    XinfError(ending.error or "The model failed.") if failed else ending
-                )
+                generation.finish(_outcome(ending))
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+def _outcome(ending: Ending) -> Ending | XinfError:
+    if isinstance(ending, Answer) and ending.failure:
+        return ending.failure
+    return XinfError(ending.error or "The model failed.") if ending.reason == "error" else ending

@@ -8,8 +8,9 @@ from xinf.cluster.roster import abridged
 from xinf.cluster.store import Store
 from xinf.errors import ConflictError, InvalidRequestError, LaunchError, NotFoundError
 from xinf.model.catalog import builtin_families, parse_families
-from xinf.model.family import Family
+from xinf.model.family import Family, LLMFamily
 from xinf.model.llm.parsing.format import choose_format
+from xinf.protocol.management import ModelType
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +35,14 @@ class Registry:
     def is_builtin(self, name: str) -> bool:
         return name.lower() not in self._registered
 
-    def find(self, name: str) -> Family:
+    def find(self, name: str, kind: ModelType = "LLM") -> Family:
         if family := self.families.get(name.lower()):
-            return family
+            if family.kind == kind:
+                return family
+            raise NotFoundError(
+                f"The family {family.model_name} has the type {family.kind}, not {kind}.",
+                param="model_type",
+            )
         near = get_close_matches(name.lower()[:200], self.families)
         hint = f"The nearest are {', '.join(near)}." if near else "See `xinf registrations`."
         raise NotFoundError(f"No model family is named {name!r:.260}. {hint}")
@@ -46,9 +52,9 @@ class Registry:
         families = reversed(list(self.families.values()))  # so that a built-in one wins
         return {each.id: f.model_name for f in families for each in f.variants if each.id}
 
-    def register(self, document: str, persist: bool) -> None:
+    def register(self, document: str, persist: bool, kind: ModelType = "LLM") -> None:
         """All the families in the document, or none of them."""
-        added = {family.model_name.lower(): family for family in parse_families(document)}
+        added = {each.model_name.lower(): each for each in parse_families(document, kind)}
         known = self.families
         if taken := [repr(family.model_name) for name, family in added.items() if name in known]:
             raise ConflictError(
@@ -57,7 +63,8 @@ class Registry:
                 param="model.model_name",
             )
         for family in added.values():
-            _check_tool_parser(family)
+            if isinstance(family, LLMFamily):
+                _check_tool_parser(family)
         if persist:
             rows = {name: f.model_dump_json(exclude_defaults=True) for name, f in added.items()}
             self._store.replace("registrations", self._store.read("registrations") | rows)
@@ -65,15 +72,15 @@ class Registry:
         if left_out := sorted({each for family in added.values() for each in family.left_out()}):
             logger.warning("Registered without what xinf does not use: %s", ", ".join(left_out))
 
-    def unregister(self, name: str) -> None:
-        family = self.find(name)
+    def unregister(self, name: str, kind: ModelType = "LLM") -> None:
+        family = self.find(name, kind)
         if self.is_builtin(name):
             raise InvalidRequestError(f"{family.model_name} is built in, and cannot be removed.")
         self._store.delete("registrations", name.lower())
         del self._registered[name.lower()]
 
 
-def _check_tool_parser(family: Family) -> None:
+def _check_tool_parser(family: LLMFamily) -> None:
     """Now, and not at a launch when the weights have been downloaded."""
     try:
         choose_format("", family.tool_parser)

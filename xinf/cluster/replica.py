@@ -5,25 +5,31 @@ import gc
 import importlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 from xinf.cluster.outbox import Batch, Outbox
 from xinf.cluster.state import Launch
 from xinf.engine.engine import EngineStats
 from xinf.errors import LaunchError, UnavailableError, XinfError
+from xinf.model.info import ModelInfo
 from xinf.model.llm.backend import LLMBackend, TokenEngine
 from xinf.model.llm.generation import GenerationRequest, Prompt
-from xinf.model.llm.model import LanguageModel, ModelInfo
+from xinf.model.llm.model import LanguageModel
 from xinf.model.llm.tokenizer import Tokenizer
 from xinf.model.memory import Grant
+from xinf.model.task_runner import TaskRunner, load_runner
+from xinf.model.tasks import Answer, Task, TaskBackend
 from xinf.model.trust import check_remote_code
 
 logger = logging.getLogger(__name__)
 
 _DRAIN_POLL_SECONDS = 0.1
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,13 +50,39 @@ class _Follower:
         engine.start(lambda _: None)
 
 
+class _TaskDesk:
+    """A model whose requests have a single answer. It lives on the event loop."""
+
+    def __init__(self, runner: TaskRunner) -> None:
+        self.info, self.stats, self.abort = runner.info, runner.stats, runner.abort
+        self._runner = runner
+        self._outboxes: dict[str, Outbox] = {}  # by the task's id
+        self._loop = asyncio.get_running_loop()
+        runner.start(self._hand_over)
+
+    def submit(self, task: Task[Any], outbox: Outbox) -> None:
+        self._runner.submit(task)
+        outbox.open(task.id)
+        self._outboxes[task.id] = outbox
+
+    def _hand_over(self, answers: Mapping[str, Answer]) -> None:
+        self._loop.call_soon_threadsafe(self._post, answers)
+
+    def _post(self, answers: Mapping[str, Answer]) -> None:
+        for task_id, answer in answers.items():
+            self._outboxes.pop(task_id).end(task_id, answer)
+
+
+_Loaded = LanguageModel | _TaskDesk | _Follower
+
+
 class Replica:
     """The worker always has a call open here, so it learns of a crash at once."""
 
     def __init__(self) -> None:
         self._outboxes: dict[str, Outbox] = {}
         self._importing: asyncio.Task[None] | None = None
-        self._loading: asyncio.Task[LanguageModel | _Follower] | None = None
+        self._loading: asyncio.Task[_Loaded] | None = None
         self._is_draining = False
 
     def preload(self, modules: Sequence[str]) -> None:
@@ -78,8 +110,7 @@ class Replica:
         return is_done
 
     async def submit(self, caller: str, request: GenerationRequest) -> None:
-        if self._is_draining:
-            raise UnavailableError("This replica of the model is stopping.")
+        self._refuse_if_draining()
         outbox = self._outbox(caller)
         outbox.open(request.id)
         try:
@@ -87,6 +118,17 @@ class Replica:
         except BaseException:
             outbox.discard(request.id)
             raise
+
+    async def submit_tasks(self, caller: str, tasks: Sequence[Task[Any]]) -> dict[str, XinfError]:
+        """Returns the refusals, by id. Whatever else is wrong with a task is in its answer."""
+        self._refuse_if_draining()
+        desk, outbox, refusals = self._loaded_as(_TaskDesk), self._outbox(caller), {}
+        for task in tasks:
+            try:
+                desk.submit(task, outbox)
+            except XinfError as error:
+                refusals[task.id] = error
+        return refusals
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool) -> tuple[int, ...]:
         return await self._model.tokenize(prompt, add_special_tokens)
@@ -98,25 +140,36 @@ class Replica:
         return await self._outbox(caller).poll(cursor)
 
     async def abort(self, request_id: str) -> None:
-        self._model.abort(request_id)
+        self._abort(request_id)
 
     async def stats(self) -> EngineStats:
         return self._loaded.stats()
 
     @property
-    def _loaded(self) -> LanguageModel | _Follower:
+    def _loaded(self) -> _Loaded:
         assert self._loading is not None
         return self._loading.result()
 
     @property
     def _model(self) -> LanguageModel:
-        if isinstance(model := self._loaded, _Follower):
-            raise UnavailableError("Only the first part of a replica takes requests.")
+        return self._loaded_as(LanguageModel)
+
+    def _loaded_as(self, kind: type[T]) -> T:
+        if not isinstance(model := self._loaded, kind):
+            raise UnavailableError("This process does not take such requests.")
         return model
+
+    def _abort(self, request_id: str) -> None:
+        if not isinstance(model := self._loaded, _Follower):
+            model.abort(request_id)
+
+    def _refuse_if_draining(self) -> None:
+        if self._is_draining:
+            raise UnavailableError("This replica of the model is stopping.")
 
     def _outbox(self, caller: str) -> Outbox:
         if caller not in self._outboxes:
-            self._outboxes[caller] = Outbox(self._model.abort)
+            self._outboxes[caller] = Outbox(self._abort)
         return self._outboxes[caller]
 
 
@@ -127,13 +180,9 @@ def _import(modules: Sequence[str]) -> None:
             importlib.import_module(module)
 
 
-async def _load(
-    order: LoadOrder, importing: asyncio.Task[None] | None
-) -> LanguageModel | _Follower:
+async def _load(order: LoadOrder, importing: asyncio.Task[None] | None) -> _Loaded:
     launch, folder = order.launch, order.folder
-    backend, spec = launch.backend, launch.spec
-    assert isinstance(backend, LLMBackend)
-    check_remote_code(backend)
+    check_remote_code(launch.backend)
     if importing is not None:
         await importing
     os.environ["CUDA_VISIBLE_DEVICES"] = order.visible_devices
@@ -142,11 +191,7 @@ async def _load(
     # would later pause every stream at each full collection.
     gc.disable()
     try:
-        engine = await asyncio.to_thread(backend.load, spec, folder, order.cache_dir, order.grant)
-        if order.grant.node is not None and order.grant.node.rank > 0:
-            return _Follower(engine)
-        vocabulary = await asyncio.to_thread(backend.read_vocabulary, folder, engine)
-        tokenizer = await asyncio.to_thread(Tokenizer, vocabulary, spec)
+        model = await _load_model(order)
     except XinfError:
         raise
     except Exception as error:
@@ -156,4 +201,21 @@ async def _load(
         gc.enable()
     await asyncio.to_thread(gc.collect)
     gc.freeze()
-    return LanguageModel(spec, tokenizer, engine)
+    return model
+
+
+async def _load_model(order: LoadOrder) -> _Loaded:
+    backend, spec, folder, grant = (
+        order.launch.backend,
+        order.launch.spec,
+        order.folder,
+        order.grant,
+    )
+    if isinstance(backend, TaskBackend):
+        return _TaskDesk(await asyncio.to_thread(load_runner, backend, spec, folder, grant))
+    assert isinstance(backend, LLMBackend)
+    engine = await asyncio.to_thread(backend.load, spec, folder, order.cache_dir, grant)
+    if grant.node is not None and grant.node.rank > 0:
+        return _Follower(engine)
+    vocabulary = await asyncio.to_thread(backend.read_vocabulary, folder, engine)
+    return LanguageModel(spec, await asyncio.to_thread(Tokenizer, vocabulary, spec), engine)

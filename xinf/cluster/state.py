@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from xinf.errors import XinfError
 from xinf.model.backends import Backend, Installation
-from xinf.model.llm.model import ModelInfo
+from xinf.model.info import ModelInfo
 from xinf.model.memory import Node
 from xinf.model.spec import ModelSpec
 from xinf.protocol.management import Stage

@@ -8,8 +8,10 @@ from typing import Any, ClassVar, TypeVar
 
 from xinf.errors import InvalidRequestError
 from xinf.model.discovery import discover
+from xinf.model.kinds import KINDS
 from xinf.model.memory import Footprint
 from xinf.model.spec import ModelSpec
+from xinf.protocol.management import ModelType
 
 BUILT_IN = "Transformers"
 
@@ -30,7 +32,8 @@ class Backend(ABC):
     It is built in the API process and pickled to the model's, so its module imports no engine.
     """
 
-    name: ClassVar[str]  # as `model_engine` spells it
+    name: ClassVar[str]  # as `model_engine` spells it. An engine has a backend for each kind
+    kind: ClassVar[ModelType] = "LLM"
     priority: ClassVar[int] = 0  # the highest that matches runs a launch that names none
     cpu_priority: ClassVar[int] = 0  # the same for a launch that will run on the CPU
     max_gpus: ClassVar[int] = 1  # that one replica can use on one worker
@@ -61,36 +64,50 @@ class Backend(ABC):
 
 
 _BackendType = TypeVar("_BackendType", bound=type[Backend])
-_registered: dict[str, type[Backend]] = {}
+_registered: dict[tuple[ModelType, str], type[Backend]] = {}
 
 
 def register_backend(backend: _BackendType) -> _BackendType:
-    if _registered.setdefault(backend.name.lower(), backend) is not backend:
-        raise ValueError(f"Two backends are named {backend.name}.")
+    if _registered.setdefault((backend.kind, backend.name.lower()), backend) is not backend:
+        raise ValueError(f"Two {backend.kind} backends are named {backend.name}.")
     return backend
 
 
 @cache
 def all_backends() -> tuple[type[Backend], ...]:
-    """Best first, for a CPU."""
+    """Kind by kind, and then best first, for a CPU."""
     discover("register_backend", entry_point_group="xinf.backends")
-    return tuple(sorted(_registered.values(), key=lambda backend: -backend.cpu_priority))
+    kinds = list(KINDS)
+    return tuple(sorted(_registered.values(), key=lambda b: (kinds.index(b.kind), -b.cpu_priority)))
 
 
-def find_backend(name: str) -> type[Backend]:
-    for backend in all_backends():
-        if backend.name.lower() == name.lower():
-            return backend
-    names = ", ".join(backend.name for backend in all_backends())
+def backends_for(kind: ModelType | None, name: str | None = None) -> list[type[Backend]]:
+    """`None` stands for any kind, or any name. At least one has the name, or this raises."""
+    able = [backend for backend in all_backends() if kind in (None, backend.kind)]
+    if name is None:
+        return able
+    if named := [backend for backend in able if backend.name.lower() == name.lower()]:
+        return named
+    purpose = "" if kind is None else f" for {KINDS[kind].noun}"
+    names = ", ".join(dict.fromkeys(backend.name for backend in able))
     raise InvalidRequestError(
-        f"There is no engine named {name!r}. Choose from {names}.", param="model_engine"
+        f"There is no engine named {name!r}{purpose}. Choose from {names}.", param="model_engine"
     )
+
+
+def find_backend(name: str, kind: ModelType | None = None) -> type[Backend]:
+    return backends_for(kind, name)[0]
+
+
+def engines() -> list[type[Backend]]:
+    """Each engine's first backend, which speaks for its installation."""
+    return [find_backend(name) for name in dict.fromkeys(each.name for each in all_backends())]
 
 
 def installations() -> dict[str, Installation]:
     """What this host has now, by engine name."""
     found = {}
-    for backend in all_backends():
+    for backend in engines():
         try:
             found[backend.name] = backend.installation()
         except Exception as error:  # noqa: BLE001 - one broken engine must not hide the others

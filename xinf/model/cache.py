@@ -22,7 +22,7 @@ from xinf.model.spec import GGUF, Hub, HubRepo
 from xinf.model.survey import Survey
 from xinf.protocol.cache import CachedModel
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json")
 
 
 def repo_folder(repo: HubRepo) -> Path:
@@ -56,6 +56,13 @@ def has_all_weights(folder: Path) -> bool:
             shards = json.loads((folder / f"{name}.index.json").read_bytes())["weight_map"]
             return all((folder / shard).exists() for shard in set(shards.values()))
     return False
+
+
+def note_no_modules(snapshot: Path) -> None:
+    """Record that the repository has no sentence-transformers stages, as the hub's client does."""
+    with suppress(OSError):
+        _no_modules_mark(snapshot).parent.mkdir(parents=True, exist_ok=True)
+        _no_modules_mark(snapshot).touch()
 
 
 def bytes_under(folder: Path) -> int:
@@ -185,8 +192,26 @@ def _repos() -> Iterator[_Repo]:
 
 
 def _is_complete(folder: Path) -> bool:
-    has_tokenizer = any((folder / name).exists() for name in _TOKENIZER_FILES)
-    return has_tokenizer and (folder / "config.json").exists() and has_all_weights(folder)
+    has_tokenizer = any(path.exists() for name in _TOKENIZER_FILES for path in folder.glob(name))
+    has_network = (folder / "config.json").exists() and has_all_weights(folder)
+    return has_tokenizer and has_network and _has_all_modules(folder)
+
+
+def _has_all_modules(folder: Path) -> bool:
+    """transformers caches an embedder without its pooling, and a guessed one gives wrong vectors."""
+    try:
+        if not (folder / files.MODULES).exists():
+            is_embedder = Survey.of_path(folder).kinds[0] == "embedding"
+            return not is_embedder or _no_modules_mark(folder).exists()
+        modules = json.loads((folder / files.MODULES).read_bytes())
+        stored = (each["path"] for each in modules if not each["type"].endswith("Normalize"))
+        return all((folder / path).exists() for path in stored)
+    except (LaunchError, OSError, ValueError, LookupError, TypeError, AttributeError):
+        return True  # no download would mend it, and the load says what is wrong
+
+
+def _no_modules_mark(snapshot: Path) -> Path:
+    return snapshot.parent.parent / ".no_exist" / snapshot.name / files.MODULES
 
 
 def _kind(folder: Path) -> tuple[str, str]:

@@ -5,16 +5,18 @@
 
 import json
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from xinf.errors import InvalidRequestError
-from xinf.model.family import Family
+from xinf.model.family import FAMILIES, Family, kind_by_shape
 from xinf.protocol.body import explain
+from xinf.protocol.management import ModelType
 
 MAX_FAMILIES = 1000  # in one document
 
@@ -23,18 +25,18 @@ MAX_FAMILIES = 1000  # in one document
 def builtin_families() -> Mapping[str, Family]:
     """Every family in a `families` folder under this package, by lower-case name."""
     paths = sorted(Path(__file__).parent.glob("*/families/*.json"))
-    families = [Family.model_validate_json(path.read_bytes()) for path in paths]
+    families = [_parse_family(from_json(path.read_bytes()), (path.name,)) for path in paths]
     return {family.model_name.lower(): family for family in families}
 
 
-def parse_families(document: str) -> list[Family]:
+def parse_families(document: str, kind: ModelType | None = None) -> list[Family]:
     """One family or an array of them, from a user. The error names the line or field at fault."""
     try:
         found = from_json(document.removeprefix("\ufeff"), allow_inf_nan=False)
     except ValueError as error:
         raise InvalidRequestError(f"model: not valid JSON: {error}.", param="model") from None
     if not isinstance(found, list):
-        return [_parse_family(found, ("model",))]
+        return [_parse_family(found, ("model",), kind)]
     if not 0 < len(found) <= MAX_FAMILIES:
         raise InvalidRequestError(
             f"model: an array holds from 1 to {MAX_FAMILIES} families, and this has {len(found)}.",
@@ -42,7 +44,7 @@ def parse_families(document: str) -> list[Family]:
         )
     families: dict[str, Family] = {}
     for index, entry in enumerate(found):
-        family = _parse_family(entry, ("model", index))
+        family = _parse_family(entry, ("model", index), kind)
         if families.setdefault(family.model_name.lower(), family) is not family:
             param = f"model[{index}].model_name"
             raise InvalidRequestError(f"{param}: {family.model_name} comes twice.", param=param)
@@ -51,15 +53,23 @@ def parse_families(document: str) -> list[Family]:
 
 def json_schema() -> str:
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return json.dumps(dialect | Family.model_json_schema(), indent=2)
+    return json.dumps(dialect | TypeAdapter(reduce(or_, FAMILIES.values())).json_schema(), indent=2)
 
 
-def _parse_family(entry: Any, place: tuple[str | int, ...]) -> Family:
+def _parse_family(
+    entry: Any, place: tuple[str | int, ...], kind: ModelType | None = None
+) -> Family:
+    """Without a `kind`, its shape decides."""
+    shown = kind_by_shape(entry)
+    # An embedder that lacks its dimensions looks like a reranker, and should hear what it lacks.
+    if kind and shown not in (kind, "LLM") and (kind, shown) != ("embedding", "rerank"):
+        raise InvalidRequestError(
+            f"model_type: this family has the fields of the type {shown}, not {kind}. Register it "
+            f"with --model-type {shown}.",
+            param="model_type",
+        )
     try:
-        if isinstance(entry, dict) and "language" in entry and "model_lang" not in entry:
-            problem = "this is an embedding or rerank family, and xinf serves only LLMs"
-            raise explain({"loc": place, "type": "value_error", "msg": problem, "input": entry})
-        return Family.model_validate(entry)
+        return FAMILIES[kind or shown].model_validate(entry)
     except ValidationError as error:
         finding = error.errors()[0]
         path = [part for part in finding["loc"] if part != "[key]"]

@@ -14,9 +14,10 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from xinf.errors import LaunchError, NotFoundError, XinfError
 from xinf.model import files, gguf
+from xinf.model.cache import note_no_modules
 from xinf.model.hubs import Remote, connect
 from xinf.model.spec import HubRepo
-from xinf.model.survey import Survey
+from xinf.model.survey import READ_FILES, Survey
 
 Say = Callable[..., None]
 
@@ -28,7 +29,7 @@ def survey(remote: Remote, say: Say) -> dict[str, object]:
             metadata = gguf.parse_metadata(stream, f"{remote.repo.id}/{first}")
         found = Survey.of_gguf(first, metadata, sum(sizes.values()))
         return {"survey": asdict(found), "gguf": first}
-    config = remote.download("config.json", lambda _: None)
+    *_, config = (remote.download(name, lambda _: None) for name in READ_FILES if name in sizes)
     found = Survey.of_config(config, sum(sizes[name] for name in files.weight_files(sizes)))
     return {"survey": asdict(found), "gguf": None}
 
@@ -47,7 +48,11 @@ def download(remote: Remote, say: Say) -> dict[str, object]:
         paths.append(remote.download(name, on_bytes))
         finished += size
         on_bytes(finished - done)
-    return {"path": str(paths[0] if files.is_gguf(paths[0].name) else paths[0].parent)}
+    if files.is_gguf(paths[0].name):
+        return {"path": str(paths[0])}
+    if files.MODULES not in sizes:
+        note_no_modules(paths[0].parent)
+    return {"path": str(paths[0].parent)}
 
 
 def _needed(remote: Remote) -> dict[str, int]:

@@ -1,20 +1,22 @@
-"""A model family in Xinference's JSON, in any of its three shapes, and the models that it lists.
+"""A model family in Xinference's JSON, in any of its shapes, and the models that it lists.
 
 A spec has one `quantization` or several `quantizations`. Its source is given in its own fields,
-or under `model_src` for each hub.
+or under `model_src` for each hub. An audio family is its own one spec.
 """
 
 import re
+from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 
-from xinf.model.files import AUTO
-from xinf.model.spec import GGUF, Hub
+from xinf.model.files import AUTO, is_gguf
+from xinf.model.spec import GGUF, Hub, ModelSpec
 from xinf.protocol.body import Body
+from xinf.protocol.management import ModelType
 
 HUB_ID = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,199}"
@@ -37,6 +39,8 @@ Line = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00-\x1
 FileName = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00-\x1f]*\.(gguf|GGUF)$")]
 Marker = Annotated[str, Field(min_length=1, max_length=1024)]
 Lines = Annotated[tuple[Line, ...], Field(max_length=256, fail_fast=True)]
+Format = Literal["pytorch", "ggufv2", "gptq", "awq", "fp8", "fp4", "bnb", "mlx"]
+Length = Annotated[int, Field(ge=2, lt=2**31)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
 # An ability that xinf lacks is kept, but not offered.
 Ability = Literal[
@@ -80,7 +84,8 @@ class Source(_Entry):
 
     model_metadata: Remark = None
     model_metadata_by_quantization: Remark = None
-    multimodal_projectors: Unused = None
+    multimodal_projector: Unused = None
+    multimodal_projectors: Remark = None  # a projector is found by its name
     draft_model_id: Unused = None
     draft_model_revision: Unused = None
     draft_model_file_name_template: Unused = None
@@ -101,7 +106,7 @@ class Variant:
     """One size, format and quantization of a family, from one place."""
 
     format: str
-    size: int | str  # in billions; "0_5" is 0.5
+    size: int | str | None  # in billions; "0_5" is 0.5
     quantization: str
     hub: str
     id: str | None
@@ -109,18 +114,33 @@ class Variant:
     path: str | None  # on the server, in place of a download
     gguf: str | None  # as in `HubRepo`
 
+    def describe(self) -> dict[str, Any]:
+        """As a spec of its own."""
+        size = {} if self.size is None else {"model_size_in_billions": self.size}
+        return {
+            "model_format": self.format,
+            **size,
+            "quantization": self.quantization,
+            "model_hub": self.hub,
+            "model_id": self.id,
+            "model_revision": self.revision,
+            "model_uri": self.path,
+            "model_file_name_template": self.gguf if is_gguf(self.gguf or "") else None,
+        }
+
 
 class Spec(Source):
     """One size and format of a family."""
 
-    model_format: Literal["pytorch", "ggufv2", "gptq", "awq", "fp8", "fp4", "bnb", "mlx"]
-    model_size_in_billions: Size
-    activated_size_in_billions: Size | None = None
+    model_format: Format = "pytorch"
+    model_size_in_billions: Size | None = None
     quantization: Line | None = None
     model_hub: ListedHub = "huggingface"
     model_src: dict[ListedHub, Source] = Field(default_factory=dict)
 
-    def variants(self) -> Iterator[Variant]:
+    implied_quantizations: ClassVar[tuple[str, ...]] = ("none",)
+
+    def each_variant(self) -> Iterator[Variant]:
         for hub, source in self._sources():
             for quantization in self._quantizations(source):
                 yield Variant(
@@ -138,7 +158,7 @@ class Spec(Source):
         return [*self.model_src.items()] or [(self.model_hub, self)]
 
     def _quantizations(self, source: Source) -> tuple[str, ...]:
-        own = (self.quantization,) if self.quantization else ()
+        own = (self.quantization,) if self.quantization else self.implied_quantizations
         return source.quantizations or self.quantizations or own
 
     @model_validator(mode="after")
@@ -160,17 +180,74 @@ class Spec(Source):
         return self
 
 
-class Family(_Entry):
-    """Models that share a name, and differ in size, format or quantization."""
+class LLMSpec(Spec):
+    """One size and format of a family."""
 
-    version: Literal[1, 2]
+    model_format: Format
+    model_size_in_billions: Size
+    activated_size_in_billions: Size | None = None
+
+    implied_quantizations = ()
+
+
+class Family(_Entry):
+    """Models of one kind that share a name, and differ in size, format or quantization."""
+
+    kind: ClassVar[ModelType]
+    served_abilities: ClassVar[frozenset[str]]
+
+    version: Literal[1, 2] = 2
     model_name: Word
     model_description: Annotated[str, Field(max_length=10_000)] = ""
+    model_ability: Lines = ()
+    model_family: Line | None = None  # the family that it derives from
+
+    architectures: Remark = None
+    model_type: Remark = None
+    featured: Remark = None
+    updated_at: Remark = None
+    is_builtin: Remark = None
+    is_built_in: Remark = None
+    cache_config: Unused = None
+    virtualenv: Unused = None
+
+    @property
+    @abstractmethod
+    def specs(self) -> tuple[Spec, ...]: ...
+
+    @abstractmethod
+    def completing(self, spec: ModelSpec) -> ModelSpec:
+        """With what the family knows of all its models."""
+
+    @cached_property
+    def variants(self) -> tuple[Variant, ...]:
+        """The first is the default."""
+        return tuple(variant for spec in self.specs for variant in spec.each_variant())
+
+    def describe(self) -> dict[str, Any]:
+        """With a spec for each variant, as Xinference gives it. It can be registered again."""
+        specs = [variant.describe() for variant in self.variants]
+        return self.model_dump(mode="json", exclude={"model_specs"}) | {"model_specs": specs}
+
+    def left_out(self) -> set[str]:
+        """What the file asks for that xinf does not do."""
+        sources = (source for spec in self.specs for source in spec.model_src.values())
+        fields = {name for each in (self, *self.specs, *sources) for name in each.unused()}
+        abilities = set(self.model_ability) - self.served_abilities
+        return fields | {f"the {ability} ability" for ability in abilities}
+
+
+class LLMFamily(Family):
+    """Language models."""
+
+    kind = "LLM"
+    served_abilities = frozenset({"generate", "chat", "tools", "reasoning", "hybrid", "vision"})
+
+    version: Literal[1, 2]
     model_lang: Lines
     model_ability: tuple[Ability, ...] = Field(max_length=16)
-    model_family: Line | None = None  # the family that it derives from
-    context_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
-    model_specs: tuple[Spec, ...] = Field(min_length=1, max_length=1024, fail_fast=True)
+    context_length: Length | None = None
+    model_specs: tuple[LLMSpec, ...] = Field(min_length=1, max_length=1024, fail_fast=True)
 
     chat_template: str | None = None
     stop: tuple[Marker, ...] = Field((), max_length=64)
@@ -179,27 +256,25 @@ class Family(_Entry):
     reasoning_end_tag: Marker | None = None
     tool_parser: Line | None = None
 
-    architectures: Remark = None
-    model_type: Remark = None
-    featured: Remark = None
-    updated_at: Remark = None
-    is_builtin: Remark = None
-    is_built_in: Remark = None
     prompt_style: Unused = None
-    cache_config: Unused = None
-    virtualenv: Unused = None
 
-    @cached_property
-    def variants(self) -> tuple[Variant, ...]:
-        """The first is the default."""
-        return tuple(variant for spec in self.model_specs for variant in spec.variants())
+    @property
+    def specs(self) -> tuple[Spec, ...]:
+        return self.model_specs
 
-    def left_out(self) -> set[str]:
-        """What the file asks for that xinf does not do."""
-        sources = (source for spec in self.model_specs for source in spec.model_src.values())
-        fields = {name for each in (self, *self.model_specs, *sources) for name in each.unused()}
-        abilities = {"vision", "audio", "omni", "embed"} & set(self.model_ability)
-        return fields | {f"the {ability} ability" for ability in abilities}
+    def completing(self, spec: ModelSpec) -> ModelSpec:
+        start, end = self.reasoning_start_tag, self.reasoning_end_tag
+        return replace(
+            spec,
+            context_length=self.context_length,
+            languages=self.model_lang,
+            # In place of a template, Xinference allows the name of the family whose own it is.
+            chat_template=self.chat_template if "{" in (self.chat_template or "") else None,
+            stop=self.stop,
+            stop_token_ids=frozenset(self.stop_token_ids),
+            reasoning_tags=(start, end) if start and end else None,
+            tool_parser=self.tool_parser,
+        )
 
     @model_validator(mode="after")
     def _check_tags(self) -> Self:
@@ -207,3 +282,76 @@ class Family(_Entry):
             missing = "reasoning_end_tag" if self.reasoning_start_tag else "reasoning_start_tag"
             raise self.fault(missing, "give both reasoning tags, or neither")
         return self
+
+
+class _EncoderFamily(Family):
+    language: Lines
+    max_tokens: Length | None = None
+    model_specs: tuple[Spec, ...] = Field(min_length=1, max_length=1024, fail_fast=True)
+
+    @property
+    def specs(self) -> tuple[Spec, ...]:
+        return self.model_specs
+
+    def completing(self, spec: ModelSpec) -> ModelSpec:
+        return replace(spec, context_length=self.max_tokens, languages=self.language)
+
+
+class EmbeddingFamily(_EncoderFamily):
+    """Models that turn a text into a vector."""
+
+    kind = "embedding"
+    served_abilities = frozenset({"embed"})
+
+    dimensions: Annotated[int, Field(ge=1, lt=2**31)]
+
+
+class RerankFamily(_EncoderFamily):
+    """Models that score a document for a query."""
+
+    kind = "rerank"
+    served_abilities = frozenset({"rerank"})
+
+    type: Remark = None
+
+
+class AudioFamily(Family, Spec):
+    """One model that turns speech into text."""
+
+    kind = "audio"
+    served_abilities = frozenset({"audio2text"})
+
+    multilingual: bool
+    model_lang: Lines = ()
+
+    engine: Remark = None
+    cache_name: Remark = None
+    language: Remark = None
+    default_model_config: Unused = None
+    default_transcription_config: Unused = None
+
+    @property
+    def specs(self) -> tuple[Spec, ...]:
+        return (self,)
+
+    def completing(self, spec: ModelSpec) -> ModelSpec:
+        return replace(spec, languages=self.model_lang)
+
+    def describe(self) -> dict[str, Any]:
+        own = self.model_dump(mode="json", exclude=set(Spec.model_fields))
+        return own | self.variants[0].describe()
+
+
+FAMILIES: dict[ModelType, type[Family]] = {
+    each.kind: each for each in (LLMFamily, EmbeddingFamily, RerankFamily, AudioFamily)
+}
+
+
+def kind_by_shape(entry: object) -> ModelType:
+    """A family's JSON does not name its kind, but each kind has fields of its own."""
+    fields = entry if isinstance(entry, dict) else {}
+    if "multilingual" in fields:
+        return "audio"
+    if "dimensions" in fields:
+        return "embedding"
+    return "rerank" if "language" in fields and "model_lang" not in fields else "LLM"

@@ -12,6 +12,8 @@ PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q5_K_M", "Q5_0", "Q6_K", "Q8_
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the first kind that a model has
 _SETTINGS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
+MODULES = "modules.json"  # lists the stages of a sentence-transformers model
+_MODULE_FILE = re.compile(r"\d+_\w+/[^/]+")  # such as 1_Pooling/config.json
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _COMPANION = re.compile(r"mmproj|imatrix\.gguf|^(mtp|eagle3|dflash)[-/]", re.IGNORECASE)
 _QUANTIZATION = re.compile(
@@ -67,8 +69,7 @@ def needed_files(names: Collection[str], gguf: str | None, where: str) -> list[s
     """
     weights = weight_files(names)
     if gguf is None and weights and "config.json" in names:
-        top = sorted(name for name in names if "/" not in name)
-        return [name for name in top if any(fnmatch(name, p) for p in _SETTINGS)] + weights
+        return _settings_files(names) + _module_files(names) + weights
     if gguf is None and not gguf_models(names):
         raise InvalidRequestError(
             f"{where} is not a model: it needs a config.json with weights as safetensors or "
@@ -76,6 +77,24 @@ def needed_files(names: Collection[str], gguf: str | None, where: str) -> list[s
             param="model_name",
         )
     return choose_gguf(names, gguf or AUTO, where)
+
+
+def _settings_files(names: Iterable[str]) -> list[str]:
+    top = sorted(name for name in names if "/" not in name)
+    return [name for name in top if any(fnmatch(name, pattern) for pattern in _SETTINGS)]
+
+
+def _module_files(names: Collection[str]) -> list[str]:
+    """Of the stages that follow the network, such as its pooling. Each has a numbered folder."""
+    folders: dict[str, list[str]] = {}
+    for path in sorted(filter(_MODULE_FILE.fullmatch, names)) if MODULES in names else ():
+        folder, name = path.split("/")
+        folders.setdefault(folder, []).append(name)
+    return [
+        f"{folder}/{name}"
+        for folder, held in folders.items()
+        for name in _settings_files(held) + weight_files(held)
+    ]
 
 
 def choose_gguf(names: Collection[str], wanted: str, where: str) -> list[str]:

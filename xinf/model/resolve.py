@@ -13,6 +13,7 @@ from xinf.errors import InvalidRequestError, NotFoundError
 from xinf.model.catalog import builtin_families
 from xinf.model.family import HUB_ID, Family, Variant
 from xinf.model.files import AUTO, gguf_stem, is_gguf, is_gguf_quantization, quantization_in
+from xinf.model.kinds import KINDS
 from xinf.model.local import find_model, holds_model, is_gguf_file
 from xinf.model.spec import GGUF, Hub, HubRepo, ModelSpec
 from xinf.protocol.management import LaunchRequest
@@ -72,6 +73,7 @@ def _from_name(request: LaunchRequest, families: Mapping[str, Family]) -> ModelS
         source,
         format=(request.model_format or (GGUF if gguf else "pytorch")).lower(),
         quantization=(request.quantization or "none").lower(),
+        kind=request.model_type,
     )
 
 
@@ -100,6 +102,12 @@ def _hub(name: str) -> Hub:
 
 
 def _from_family(family: Family, request: LaunchRequest) -> ModelSpec:
+    if request.model_type not in (None, family.kind):
+        raise InvalidRequestError(
+            f"model_type: {family.model_name} is {KINDS[family.kind].noun}. Give {family.kind}, "
+            f"not {request.model_type}.",
+            param="model_type",
+        )
     chosen = _choose(family, request)
     source: HubRepo | Path
     if request.model_path:
@@ -110,26 +118,20 @@ def _from_family(family: Family, request: LaunchRequest) -> ModelSpec:
         assert chosen.id is not None
         source = HubRepo(chosen.id, chosen.revision, _hub(chosen.hub), chosen.gguf)
 
-    start, end = family.reasoning_start_tag, family.reasoning_end_tag
+    spec = family.completing(
+        ModelSpec(
+            family.model_name,
+            source,
+            format=chosen.format,
+            quantization=chosen.quantization,
+            kind=family.kind,
+            family=family.model_family or family.model_name,
+            size_in_billions=chosen.size,
+        )
+    )
     # The catalog's lengths only describe: a model's own files know better.
     is_builtin = family is builtin_families().get(family.model_name.lower())
-    # In place of a template, Xinference allows the name of the family whose own it is.
-    template = family.chat_template if "{" in (family.chat_template or "") else None
-    return ModelSpec(
-        family.model_name,
-        source,
-        format=chosen.format,
-        quantization=chosen.quantization,
-        family=family.model_family or family.model_name,
-        size_in_billions=chosen.size,
-        context_length=None if is_builtin else family.context_length,
-        languages=family.model_lang,
-        chat_template=template,
-        stop=family.stop,
-        stop_token_ids=frozenset(family.stop_token_ids),
-        reasoning_tags=(start, end) if start and end else None,
-        tool_parser=family.tool_parser,
-    )
+    return replace(spec, context_length=None) if is_builtin else spec
 
 
 def _choose(family: Family, request: LaunchRequest) -> Variant:

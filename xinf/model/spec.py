@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from xinf.protocol.management import ModelType
+
 Hub = Literal["huggingface", "modelscope", "openmind_hub"]
 
 GGUF = "ggufv2"  # the format's name in Xinference
@@ -26,6 +28,7 @@ class ModelSpec:
     format: str = "pytorch"
     quantization: str = "none"
     enable_thinking: bool | None = None  # the launch's choice, for requests that make none
+    kind: ModelType | None = "LLM"  # `None` until its files have said
 
     # The rest is known only for a model from the catalog.
     family: str | None = None

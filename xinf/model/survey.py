@@ -1,15 +1,20 @@
 """What a model's files say about it, without the weights being read."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from xinf.errors import LaunchError
 from xinf.model import files, gguf
+from xinf.model.kinds import kinds_of
 from xinf.model.local import is_gguf_file
 from xinf.model.spec import GGUF, HubRepo
+from xinf.protocol.management import ModelType
+
+_SAVER = "config_sentence_transformers.json"
+READ_FILES = (files.MODULES, _SAVER, "config.json")  # all that a survey opens
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +27,7 @@ class Survey:
     quantization: str = "none"
     # For a repository's GGUF model, the source narrowed to its file, so that all workers agree.
     pinned: HubRepo | None = None
+    kinds: Sequence[ModelType] = ("LLM",)  # that it can be launched as, the likeliest first
 
     @classmethod
     def of_path(cls, path: Path) -> Self:
@@ -39,12 +45,22 @@ class Survey:
     @classmethod
     def of_gguf(cls, name: str, metadata: Mapping[str, Any], weight_bytes: int) -> Self:
         quantization = files.quantization_in(name) or gguf.file_type(metadata) or "none"
-        return cls(gguf.to_config(metadata), weight_bytes, GGUF, quantization)
+        config = gguf.to_config(metadata)
+        return cls(config, weight_bytes, GGUF, quantization, kinds=kinds_of(config))
 
     @classmethod
     def of_config(cls, path: Path, weight_bytes: int) -> Self:
         config = _read_config(path)
-        return cls(config, weight_bytes, *_storage(config.get("quantization_config")))
+        kinds = kinds_of(config, _saved_as(path.parent))
+        return cls(config, weight_bytes, *_storage(config.get("quantization_config")), kinds=kinds)
+
+
+def _saved_as(folder: Path) -> str | None:
+    """The class of sentence-transformers that saved the model, if one did."""
+    if not (folder / files.MODULES).exists():
+        return None
+    settings = _read_config(folder / _SAVER) if (folder / _SAVER).exists() else {}
+    return str(settings.get("model_type", "SentenceTransformer"))
 
 
 def _storage(settings: object) -> tuple[str, str]:

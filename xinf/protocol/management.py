@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -16,6 +16,7 @@ from pydantic import (
 
 from xinf.protocol.body import Body
 
+ModelType = Literal["LLM", "embedding", "rerank", "audio"]
 Stage = Literal["pending", "downloading", "loading", "ready", "draining", "failed"]
 ModelState = Literal["launching", "ready", "degraded", "sleeping", "waking", "recovering", "failed"]
 Name = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00-\x1f]*$")]
@@ -91,7 +92,7 @@ class LaunchRequest(Placement):
 
     model_name: Name  # a catalog name, a hub id or a folder on the server
     model_uid: Annotated[str, Field(max_length=200)] | None = None
-    model_type: Literal["LLM"] = "LLM"
+    model_type: ModelType | None = None  # without it, the family or the files say
     model_engine: Name | None = None
     model_size_in_billions: Any = None  # 7, 0.5, "0.5" or "0_5"
     model_format: Name | None = None
@@ -134,10 +135,11 @@ class LaunchRequest(Placement):
 
     @field_validator("model_type", mode="before")
     @classmethod
-    def _check_type(cls, kind: Any) -> str:
-        if str(kind).upper() != "LLM":
-            raise ValueError('xinf serves only the type "LLM"')
-        return "LLM"
+    def _check_type(cls, given: Any) -> str:
+        kinds: dict[str, str] = {kind.lower(): kind for kind in get_args(ModelType)}
+        if str(given).lower() not in kinds:
+            raise ValueError(f"xinf serves the types {', '.join(kinds.values())}")
+        return kinds[str(given).lower()]
 
     @field_validator("model_uid")
     @classmethod
@@ -246,6 +248,9 @@ class ModelDescription(Reply):
     model_size_in_billions: int | str | None = None
     quantization: str
     context_length: int
+    dimensions: int | None = None  # of an embedder's vectors
+    max_tokens: int | None = None  # the context length again, for all but an LLM
+    language: list[str] | None = None  # and `model_lang` again
     replica: int = 1
     n_worker: int = 1
     request_limits: int | None = None

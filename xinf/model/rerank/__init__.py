@@ -1,0 +1,1 @@
+"""Scores for how well documents answer a query."""
