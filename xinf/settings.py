@@ -58,6 +58,11 @@ def allows_remote_code() -> bool:
     return os.environ.get("XINF_ALLOW_REMOTE_CODE", "").lower() in ("1", "true")
 
 
+def fetches_images() -> bool:
+    """Whether a chat's image may be an http or https URL, which the model's process fetches."""
+    return os.environ.get("XINF_FETCH_IMAGES", "").lower() in ("1", "true")
+
+
 def drain_seconds() -> float:
     """How long running requests may take after SIGTERM. Under the 30 s that Kubernetes waits."""
     return _seconds("XINF_DRAIN_SECONDS", 20)

@@ -141,7 +141,9 @@ class SGLangBackend(IsolatedBackend):
 
 def _cpu_variables(ranks: int) -> dict[str, str]:
     defaults = {"TORCHDYNAMO_DISABLE": "1"}  # the first grammar would need a C++ compiler
-    if ranks > 1:  # unless told their cores, it wants a NUMA node on this host for each rank
+    if ranks > 1:
+        defaults["SGLANG_NCCL_SO_PATH"] = os.devnull  # it uses NCCL if it can load it, GPU or not
+        # Unless it is told their cores, it wants a NUMA node on this host for each rank.
         cores = f"0-{(os.cpu_count() or 1) - 1}"
         defaults["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([cores] * ranks)
     return unless_set(defaults)

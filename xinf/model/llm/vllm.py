@@ -26,6 +26,7 @@ from xinf.model.llm.outside.options import as_flags
 
 _MODEL = "model"
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only limits that it takes
+_TRACE_ONLY = {"mode": 2, "backend": "eager"}
 _SPARE_TOKENS = 256  # it rounds down to blocks of up to 128 tokens, and keeps one for itself
 
 _LISTENING = """host port uds grpc grpc_port api_key root_path config headless api_server_count
@@ -82,7 +83,10 @@ class VLLMBackend(IsolatedBackend):
             flags |= {"master_addr": node.head_host, "master_port": node.head_port}
             flags |= {"distributed_executor_backend": "mp", "headless": node.rank > 0 or None}
         if grant.device_kind == "cpu":
-            flags["enforce_eager"] = True  # compiling takes minutes, and a C++ compiler
+            # Compiling takes minutes and a C++ compiler. A pipeline must at least be traced,
+            # since only the warm-up that comes with that makes the buffers between its stages.
+            is_pipeline = flags["pipeline_parallel_size"] > 1
+            flags |= {"compilation_config": _TRACE_ONLY} if is_pipeline else {"enforce_eager": True}
             env |= _cpu_variables(self.environment)
         serve = [
             *self.environment.module_command("vllm.entrypoints.cli.main"),
