@@ -1,17 +1,21 @@
-"""`python -m benchmarks`: measure each server in turn, then print one table."""
+"""`python -m benchmarks`: measure each server in turn, then print a table for each model."""
 
 import shlex
 import statistics
 from collections import defaultdict
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import click
 
+from benchmarks import embeddings
 from benchmarks.cluster import measure_cluster
 from benchmarks.loadgen import WORKLOADS
 from benchmarks.measurements import Metric, measure
 from benchmarks.report import report
-from benchmarks.servers import SERVERS, Setup, Xinf
+from benchmarks.servers import SERVERS, Server, Setup, Xinf
+
+Figures = Iterator[tuple[Metric, float]]
 
 
 @click.command(context_settings={"show_default": True})
@@ -21,6 +25,7 @@ from benchmarks.servers import SERVERS, Setup, Xinf
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub id.")
 @click.option("--launch-flags", default="", help="Further flags for the built-in engine, quoted.")
 @click.option("--throughput-only", is_flag=True, help="Run the workloads and nothing else.")
+@click.option("--only", type=click.Choice(["llm", "embeddings"]), help="One kind of model.")
 def main(
     servers: tuple[str, ...],
     workloads: tuple[str, ...],
@@ -28,25 +33,47 @@ def main(
     model: str,
     launch_flags: str,
     throughput_only: bool,
+    only: str | None,
 ) -> None:
-    """Measure xinf and its peers. -s and -w can be repeated; the default is all of them."""
-    setup = Setup(model, tuple(shlex.split(launch_flags)))
-    chosen = {name: SERVERS[name](setup) for name in servers or SERVERS}
-    samples: dict[str, dict[Metric, list[float]]] = {name: defaultdict(list) for name in chosen}
+    """Measure xinf and its peers. -s and -w can be repeated; the default is all of them.
+
+    -s, -w and --throughput-only choose among the measurements of the LLM, and imply --only llm.
+    """
+    is_narrowed = bool(servers or workloads or throughput_only)
+    if only == "embeddings" and is_narrowed:
+        raise click.UsageError("-s, -w and --throughput-only do not apply to embeddings.")
+    if only != "embeddings":
+        setup = Setup(model, tuple(shlex.split(launch_flags)))
+        measure_llm = partial(_measure_llm, workloads or tuple(WORKLOADS), throughput_only)
+        rounds = {name: partial(measure_llm, SERVERS[name](setup)) for name in servers or SERVERS}
+        click.echo(report(_medians(rounds, repeats), setup, repeats))
+    if only != "llm" and not is_narrowed:
+        embedder = embeddings.EmbeddingXinf()
+        rounds = {"xinf": embeddings.measure_served, "encode": embeddings.measure_unbatched}
+        medians = _medians(rounds, repeats)
+        click.echo(report(medians, embedder.setup, repeats, embedder.context_length))
+
+
+def _measure_llm(workloads: tuple[str, ...], throughput_only: bool, server: Server) -> Figures:
+    yield from measure(server, workloads, throughput_only)
+    if type(server) is Xinf and not throughput_only:
+        yield from measure_cluster(server)
+
+
+def _medians(
+    rounds: Mapping[str, Callable[[], Figures]], repeats: int
+) -> dict[str, dict[Metric, float]]:
+    samples: dict[str, dict[Metric, list[float]]] = {name: defaultdict(list) for name in rounds}
     # Servers alternate within each repeat, so that a drift in the machine's speed hits them alike.
     for _ in range(repeats):
-        for name, server in chosen.items():
-            figures = measure(server, workloads or tuple(WORKLOADS), throughput_only)
-            if type(server) is Xinf and not throughput_only:
-                figures = chain(figures, measure_cluster(server))
-            for metric, value in figures:
+        for name, one_round in rounds.items():
+            for metric, value in one_round():
                 click.echo(f"{name}: {metric.name}: {metric.format(value)}", err=True)
                 samples[name][metric].append(value)
-    medians = {
+    return {
         name: {metric: statistics.median(values) for metric, values in metrics.items()}
         for name, metrics in samples.items()
     }
-    click.echo(report(medians, setup, repeats))
 
 
 if __name__ == "__main__":

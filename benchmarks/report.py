@@ -9,7 +9,12 @@ from benchmarks.processes import available_cores
 from benchmarks.servers import CONTEXT_LENGTH, THROUGH_XINF, Setup
 
 
-def report(results: dict[str, dict[Metric, float]], setup: Setup, repeats: int) -> str:
+def report(
+    results: dict[str, dict[Metric, float]],
+    setup: Setup,
+    repeats: int,
+    context_length: int = CONTEXT_LENGTH,
+) -> str:
     pairs = [("xinf", name) for name in results if name != "xinf" and name not in THROUGH_XINF]
     pairs = [pair for pair in (*pairs, *THROUGH_XINF.items()) if results.keys() >= set(pair)]
     rows = [["", *results, *map(" / ".join, pairs)]]
@@ -27,7 +32,7 @@ def report(results: dict[str, dict[Metric, float]], setup: Setup, repeats: int) 
     model = " ".join([setup.model, *setup.launch_flags])
     runs = "one run" if repeats == 1 else f"median of {repeats} runs"
     machine = f"{available_cores()} cores of {_cpu_name()}"
-    return f"\n{model}, context {CONTEXT_LENGTH}, {machine}, {runs}\n\n{_markdown(rows)}"
+    return f"\n{model}, context {context_length}, {machine}, {runs}\n\n{_markdown(rows)}"
 
 
 def _markdown(rows: list[list[str]]) -> str:

@@ -59,6 +59,7 @@ class Server(ABC):
 
 class Xinf(Server):
     help_command = (XINF, "--help")
+    context_length = CONTEXT_LENGTH
 
     def command(self, port: int) -> list[str]:
         return [XINF, "serve", "--port", str(port)]
@@ -71,7 +72,7 @@ class Xinf(Server):
 
     def launch(self, url: str, uid: str, *more_flags: str) -> None:
         flags = ["--endpoint", url, "--model-uid", uid, *more_flags]
-        flags += ["--context-length", str(CONTEXT_LENGTH)]
+        flags += ["--context-length", str(self.context_length)]
         command = [XINF, "launch", *self.model_and_flags(), *flags]
         launch = subprocess.run(command, capture_output=True, text=True)
         if launch.returncode:

@@ -150,7 +150,7 @@ class ReplicaLink:
         return len(self._generations)
 
     def is_admitting(self, generation: Generation) -> bool:
-        """Whether it is a task that the replica may not have yet, so that an abort would miss it."""
+        """Whether it is a task that the replica may not have yet, which an abort would miss."""
         return isinstance(generation.request, Task) and generation.request.id in self._admissions
 
     async def admit(self, generation: Generation) -> None:

@@ -198,7 +198,7 @@ def _is_complete(folder: Path) -> bool:
 
 
 def _has_all_modules(folder: Path) -> bool:
-    """transformers caches an embedder without its pooling, and a guessed one gives wrong vectors."""
+    """transformers caches an embedder without its pooling, and a guess gives wrong vectors."""
     try:
         if not (folder / files.MODULES).exists():
             is_embedder = Survey.of_path(folder).kinds[0] == "embedding"

@@ -1,6 +1,6 @@
 """What an embedder is asked, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from xinf.model.tasks import Task
@@ -31,7 +31,7 @@ class Embedding(Task[Vectors]):
     role: Role | None = None
     dimensions: int | None = None
     normalize: bool = True
-    truncation: Truncation = Truncation()
+    truncation: Truncation = field(default_factory=Truncation)
 
     @property
     def num_bytes(self) -> int:

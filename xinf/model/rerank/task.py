@@ -1,6 +1,6 @@
 """What a reranker is asked, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from xinf.model.embedding.task import Truncation
 from xinf.model.tasks import Task
@@ -20,7 +20,7 @@ class Rerank(Task[Scores]):
     documents: tuple[str, ...]
     max_tokens_per_doc: int | None = None
     max_chunks_per_doc: int = 1  # a document in several chunks has the score of its best
-    truncation: Truncation = Truncation()
+    truncation: Truncation = field(default_factory=Truncation)
 
     @property
     def num_bytes(self) -> int:
