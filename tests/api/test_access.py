@@ -26,6 +26,7 @@ INFERENCE = {
     "POST /detokenize",
     "POST /tokenize",
     "POST /v1/audio/transcriptions",
+    "POST /v1/audio/translations",
     "POST /v1/detokenize",
     "POST /v1/embeddings",
     "POST /v1/messages",

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from xinf import settings
 from xinf.api import (
+    audio,
     cache,
     joining,
     keys,
@@ -57,6 +58,7 @@ ROUTERS = (
     responses.router,
     anthropic.router,
     retrieval.router,
+    audio.router,
     operations.router,
     xinference.router,
     keys.router,

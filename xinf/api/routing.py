@@ -23,6 +23,7 @@ from xinf.cluster.gateway import Gateway
 from xinf.errors import InvalidRequestError, RequestTooLargeError
 
 MAX_BODY_BYTES = 8 * 2**20  # unless a route has a `body_limit`
+_MAX_VALUES = 2**19  # in JSON that is larger
 
 _Endpoint = TypeVar("_Endpoint", bound=Callable[..., Any])
 _body_limits: dict[Callable[..., Any], int] = {}
@@ -102,6 +103,11 @@ class _ParsedRequest(Request):
     def __init__(self, request: Request, body: bytes) -> None:
         super().__init__(request.scope, request.receive)
         self._body = body
+        # A value takes a hundred times its text to parse. Base64 has none of these bytes.
+        if len(body) > MAX_BODY_BYTES and sum(map(body.count, b",[{")) > _MAX_VALUES:
+            raise RequestTooLargeError(
+                f"Only images may take a body over {MAX_BODY_BYTES} bytes, and this has {len(body)}."
+            )
         try:
             # Unlike the standard library's, this parser refuses lone surrogates and deep nesting.
             self._json = from_json(body)

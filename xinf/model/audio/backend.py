@@ -1,0 +1,61 @@
+"""Registers Whisper. The API process imports this, so the model is imported only by `load`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from xinf.errors import InvalidRequestError
+from xinf.model.backends import BUILT_IN, register_backend
+from xinf.model.memory import Architecture, Demand, Footprint, Grant
+from xinf.model.spec import ModelSpec
+from xinf.model.tasks import TaskBackend, TaskModel, TaskOptions
+
+
+@dataclass(frozen=True)
+class WhisperOptions(TaskOptions):
+    max_queued_requests: int = 64  # each holds its file
+    batch_size: int = 8  # windows, each from another request
+    max_audio_seconds: int = 4 * 3600
+
+
+@register_backend
+class WhisperBackend(TaskBackend[WhisperOptions]):
+    name = BUILT_IN
+    kind = "audio"
+    options_type = WhisperOptions
+    aliases: ClassVar[Mapping[str, str]] = {"request_batch_size": "batch_size"}
+    preload = ("xinf.model.audio.model",)
+
+    def footprint(self, config: Mapping[str, Any], weight_bytes: int) -> Footprint:
+        """This is asked before the weights are downloaded, which is the time to refuse."""
+        if (architecture := config.get("model_type")) != "whisper":
+            raise InvalidRequestError(
+                f"Of speech models xinf runs only Whisper, and this is {architecture!r:.60}. "
+                "Launch a Whisper checkpoint, such as whisper-large-v3-turbo.",
+                param="model_name",
+            )
+        # A window keeps a key and a value for each position of audio and of text, in each layer.
+        positions = config.get("max_source_positions", 1500) + config.get(
+            "max_target_positions", 448
+        )
+        per_window = 2 * positions * config.get("decoder_layers", 4) * config.get("d_model", 384)
+        stored = Architecture.from_config(config).bytes_per_value
+
+        def with_cache(demand: Demand, device_kind: str) -> Demand:
+            dtype = self.options.dtype_on(device_kind)
+            value_bytes = {"auto": stored, "float32": 4}.get(dtype, 2)
+            cache_bytes = self.options.batch_size * per_window * value_bytes
+            return Demand(demand.fixed_bytes + cache_bytes, 0, 0)
+
+        weights = super().footprint(config, weight_bytes)
+        return Footprint(with_cache(weights.cpu, "cpu"), with_cache(weights.accelerator, "cuda"))
+
+    def load(self, spec: ModelSpec, path: Path, grant: Grant) -> TaskModel:
+        from xinf.model.audio.model import WhisperModel
+
+        options, device = self.options, grant.device_kind
+        dtype = options.dtype_on(device)
+        model = WhisperModel(path, device, dtype, options.batch_size, options.max_audio_seconds)
+        model.warm_up()
+        return model
