@@ -13,7 +13,7 @@ from xinf.cluster.routing import AFFINITY_SLACK, Router
 from xinf.cluster.store import Store
 from xinf.engine.request import SamplingParams
 from xinf.errors import OverloadedError, UnavailableError
-from xinf.model.llm.chat import Chat, Message
+from xinf.model.llm.chat import Chat, Image, Message
 from xinf.model.llm.deltas import Delta, Text, text_of
 from xinf.model.llm.generation import Ending, GenerationRequest
 
@@ -36,6 +36,16 @@ def test_a_conversation_stays_with_its_cache_until_that_replica_is_crowded():
     longer = Chat((*opening, Message("assistant", "Go on."), Message("user", "The end.")))
     assert router.choose("m", longer, {"a": AFFINITY_SLACK, "b": 0}) == "a"
     assert router.choose("m", longer, {"a": AFFINITY_SLACK + 1, "b": 0}) == "b"
+
+
+def test_a_question_goes_where_its_image_is_cached():
+    def asked(url, question):
+        return Chat((Message("user", "").with_parts([Image(url, "here"), question]),))
+
+    router = Router()
+    router.choose("m", asked("data:,cat", "What?"), {"a": 0, "b": 1})
+    assert router.choose("m", asked("data:,cat", "Where?"), {"a": 1, "b": 0}) == "a"
+    assert router.choose("m", asked("data:,dog", "What?"), {"a": 1, "b": 0}) == "b"
 
 
 def test_the_longest_shared_prefix_wins():

@@ -60,7 +60,7 @@ def render(text, *messages, **chat):
 
 
 def answer(tokenizer, chat, text):
-    _, plan = tokenizer.prepare(chat, 9999)
+    plan = tokenizer.prepare(chat, 9999).plan
     return Reply().add(parts_of(plan.new_parser(), [text]))
 
 
@@ -235,7 +235,9 @@ def test_abilities_follow_the_template():
 
 def test_special_tokens_are_visible_only_while_a_parser_needs_them():
     model = tokenizer("[TOOL_CALLS] [/THINK]!", specials=["</s>", "[TOOL_CALLS]", "[/THINK]"])
-    visible = [model.prepare(Chat((USER,), tools), 999)[1].visible_tokens for tools in ((), TOOLS)]
+    visible = [
+        model.prepare(Chat((USER,), tools), 999).plan.visible_tokens for tools in ((), TOOLS)
+    ]
     assert visible == [{2: "[/THINK]"}, {1: "[TOOL_CALLS]", 2: "[/THINK]"}]
 
 
@@ -258,7 +260,7 @@ def test_harmony_stops_at_a_call_and_can_skip_its_analysis():
     ],
 )
 def test_only_a_forced_or_strict_tool_needs_a_grammar(chat, is_constrained):
-    _, plan = tokenizer(template()).prepare(chat, 9999)
+    plan = tokenizer(template()).prepare(chat, 9999).plan
     assert (plan.grammar is not None) == is_constrained
 
 

@@ -26,7 +26,7 @@ class Writer:
         self.compiler = GrammarCompiler(vocabulary, spelling, vocabulary.stop_token_ids)
 
     def compile(self, shape):
-        _, plan = self.tokenizer.prepare("Hi", 64, OutputFormat(shape, "response_format"))
+        plan = self.tokenizer.prepare("Hi", 64, OutputFormat(shape, "response_format")).plan
         return self.compiler.compile(plan.grammar)
 
     def write(self, constraint, seed=0):

@@ -218,4 +218,5 @@ async def _load_model(order: LoadOrder) -> _Loaded:
     if grant.node is not None and grant.node.rank > 0:
         return _Follower(engine)
     vocabulary = await asyncio.to_thread(backend.read_vocabulary, folder, engine)
-    return LanguageModel(spec, await asyncio.to_thread(Tokenizer, vocabulary, spec), engine)
+    tokenizer = await asyncio.to_thread(Tokenizer, vocabulary, spec, engine.info.vision)
+    return LanguageModel(spec, tokenizer, engine)

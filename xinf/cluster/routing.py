@@ -3,11 +3,12 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 
-from xinf.model.llm.chat import Chat
+from xinf.model.llm.chat import Chat, Image
 from xinf.model.llm.generation import Prompt
 
 AFFINITY_SLACK = 2  # how many more open requests than the least loaded a cache hit is worth
 _PREFIX_CHARS = tuple(2**power for power in range(6, 18))
+_IMAGE_REPEATS = 64
 _PREFIXES_KEPT = 2**16
 
 
@@ -52,5 +53,11 @@ def _outline(chat: Chat) -> str:
     """In the order of most templates. An agent's turns may hold nothing but calls."""
     lines = [tool.name for tool in chat.tools]
     for message in chat.messages:
-        lines += [message.content, *(call.arguments for call in message.tool_calls)]
+        lines += [part if isinstance(part, str) else _stand_in(part) for part in message.parts]
+        lines += [call.arguments for call in message.tool_calls]
     return "\n".join(lines)
+
+
+def _stand_in(image: Image) -> str:
+    """About as long as the text that would cost as much to compute again."""
+    return f"{hash((image.source, image.detail)):016x}" * _IMAGE_REPEATS

@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from xinf.engine.engine import EngineStats
 from xinf.engine.request import Output, check_token_ids
@@ -14,12 +16,15 @@ from xinf.model.llm.backend import TokenEngine
 from xinf.model.llm.chat import Chat
 from xinf.model.llm.choice import Choice
 from xinf.model.llm.generation import Ending, GenerationRequest, Prompt
+from xinf.model.llm.images.intake import Intake
 from xinf.model.llm.planner import Planner
 from xinf.model.llm.spelling import Spelling
 from xinf.model.llm.tokenizer import Tokenizer
 from xinf.model.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class LanguageModel:
@@ -31,6 +36,7 @@ class LanguageModel:
         self._engine = engine
         self._spelling = Spelling(tokenizer.vocabulary, engine.info.vocab_size)
         self._planner = Planner(spec, tokenizer, self._spelling, engine.info)
+        self._intake = Intake(spec.name, has_vision="vision" in tokenizer.abilities)
         self._planning: set[str] = set()
         self._answers: dict[str, Answer] = {}
         self._live: dict[str, tuple[Answer, Choice]] = {}  # by the id of the engine's request
@@ -44,9 +50,13 @@ class LanguageModel:
 
     async def submit(self, request: GenerationRequest, sink: Sink) -> None:
         """Returns once all its choices are admitted. If it raises, the sink hears nothing."""
+
+        def plan(first: Prompt) -> list[Choice]:  # a chat is always its request's only prompt
+            return self._planner.plan(replace(request, prompts=(first, *request.prompts[1:])))
+
         self._planning.add(request.id)
         try:
-            choices = await asyncio.to_thread(self._planner.plan, request)
+            choices = await self._off_the_loop(plan, request.prompts[0])
             if request.id not in self._planning:
                 sink.end(request.id, Ending("abort"))
                 return
@@ -61,8 +71,12 @@ class LanguageModel:
         self._live.update((choice.request.id, (answer, choice)) for choice in choices)
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool) -> tuple[int, ...]:
-        encode = self._tokenizer.encode
-        return await asyncio.to_thread(encode, prompt, self.info.context_length, add_special_tokens)
+        def encode(prompt: Prompt) -> tuple[int, ...]:
+            return self._tokenizer.encode(
+                prompt, self._engine.info.context_length, add_special_tokens
+            )
+
+        return await self._off_the_loop(encode, prompt)
 
     async def detokenize(self, token_ids: tuple[int, ...]) -> str:
         def spell() -> str:
@@ -80,6 +94,11 @@ class LanguageModel:
 
     def stats(self) -> EngineStats:
         return self._engine.stats()
+
+    async def _off_the_loop(self, work: Callable[[Prompt], T], prompt: Prompt) -> T:
+        if isinstance(prompt, Chat) and prompt.images:
+            return await self._intake.run(prompt, work)
+        return await asyncio.to_thread(work, prompt)
 
     def _admit(self, choices: Sequence[Choice]) -> None:
         """All or nothing."""

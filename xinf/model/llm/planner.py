@@ -17,7 +17,7 @@ from xinf.model.llm.latency import TokenClock
 from xinf.model.llm.parsing.reply import Grammar, ReplyPlan
 from xinf.model.llm.spelling import Spelling
 from xinf.model.llm.stops import StopMatcher
-from xinf.model.llm.tokenizer import Tokenizer
+from xinf.model.llm.tokenizer import Prepared, Tokenizer
 from xinf.model.spec import ModelSpec
 
 
@@ -38,13 +38,14 @@ class Planner:
         self._check(asked)
         context_length = self._engine.context_length
         prepared = [self._tokenizer.prepare(p, context_length, asked.format) for p in asked.prompts]
-        requests = [self._request(asked, tokens) for tokens, _ in prepared]
+        requests = [self._request(asked, each) for each in prepared]
+        plans = [each.plan for each in prepared]
         requests = _within_score_limit(asked, requests, context_length)
-        grammars = {plan.grammar for _, plan in prepared if plan.grammar is not None}
+        grammars = {plan.grammar for plan in plans if plan.grammar is not None}
         compiled = {grammar: self._compile(asked, grammar) for grammar in grammars}
 
         choices: list[Choice] = []
-        for prompt, request, (_, plan) in zip(asked.prompts, requests, prepared, strict=True):
+        for prompt, request, plan in zip(asked.prompts, requests, plans, strict=True):
             echo = self._text(prompt, request.prompt) if asked.echo else None
             for number in range(asked.n):
                 own = replace(
@@ -70,11 +71,11 @@ class Planner:
                 param="lora_name",
             )
 
-    def _request(self, asked: GenerationRequest, prompt: tuple[int, ...]) -> Request:
+    def _request(self, asked: GenerationRequest, prompt: Prepared) -> Request:
         own_stops = frozenset() if asked.ignore_eos else self._tokenizer.stop_token_ids
         request = Request(
             id=asked.id,
-            prompt=prompt,
+            prompt=prompt.tokens,
             sampling=asked.sampling,
             max_tokens=1 if asked.echo and asked.max_tokens == 0 else asked.max_tokens,
             stop_token_ids=asked.stop_token_ids | own_stops,
@@ -82,6 +83,7 @@ class Planner:
             prompt_logprobs=asked.logprobs if asked.echo else None,
             adapter=asked.adapter,
             shares_prompt=asked.n > 1,
+            images=prompt.images,
         )
         check_request(request, self._engine.context_length, self._engine.vocab_size)
         return request

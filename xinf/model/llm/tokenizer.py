@@ -1,13 +1,15 @@
 """From a prompt to its tokens, through the model's own chat template, and a plan for its reply."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
+from xinf.engine.vision import ImageSpan, Vision
 from xinf.errors import InvalidRequestError
 from xinf.model.llm import reasoning
 from xinf.model.llm.chat import Chat, Tool
 from xinf.model.llm.generation import OutputFormat, Prompt
+from xinf.model.llm.images.decoding import decode
 from xinf.model.llm.parsing.format import NAME, Expected, choose_format
 from xinf.model.llm.parsing.formats.hermes import Hermes
 from xinf.model.llm.parsing.lark import Lark, MarkerToken
@@ -21,14 +23,26 @@ _ALWAYS_COUNTED_CHARS = 2**19
 _MAX_NAME_CHARS = 256
 
 
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """A prompt as an engine takes it, and how to constrain and read what follows it."""
+
+    tokens: tuple[int, ...]
+    plan: ReplyPlan
+    images: tuple[ImageSpan, ...] = ()
+
+
 class Tokenizer:
     """Its methods are slow for a long prompt, but release the GIL. Any thread may call them."""
 
-    def __init__(self, vocabulary: Vocabulary, spec: ModelSpec) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, spec: ModelSpec, vision: Vision | None = None
+    ) -> None:
         self.vocabulary = vocabulary
+        self._vision = vision
         self._spec = spec
-        templates = {"default": spec.chat_template} if spec.chat_template else {}
-        templates = templates or dict(vocabulary.chat_templates)
+        preferred = spec.chat_template or (vision.chat_template if vision else None)
+        templates = {"default": preferred} if preferred else dict(vocabulary.chat_templates)
         plain = templates.get("default", "")
         for_tools = templates.get("tool_use", plain)
         own_format = choose_format(for_tools, spec.tool_parser)
@@ -43,11 +57,13 @@ class Tokenizer:
         self.abilities: tuple[str, ...] = ("generate",)
         if self.can_chat:
             self.abilities += ("chat", "tools", "reasoning") if self._tags else ("chat", "tools")
+            self.abilities += ("vision",) if vision else ()
             probe = partial(
                 ChatTemplate,
                 vocabulary=vocabulary,
                 format=self._format,
                 is_own_format=own_format is not None,
+                placeholder=vision.placeholder if vision else None,
             )
             self._template = probe(plain)
             has_second = own_format and for_tools != plain
@@ -59,24 +75,24 @@ class Tokenizer:
 
     def prepare(
         self, prompt: Prompt, context_length: int, format: OutputFormat | None = None
-    ) -> tuple[tuple[int, ...], ReplyPlan]:
-        """The prompt's tokens, and how to constrain and read what follows them."""
+    ) -> Prepared:
         if isinstance(prompt, Chat):
             text = self.render(prompt)
-            tokens = self._tokenize(text, context_length, "messages")
-            return tokens, self._plan(prompt, text, format)
+            plan = self._plan(prompt, text, format)
+            tokens, images = self._tokenize_chat(prompt, text, context_length)
+            return Prepared(tokens, plan, images)
         tokens = self.encode(prompt, context_length)
         if format is None:
-            return tokens, ReplyPlan()
+            return Prepared(tokens, ReplyPlan())
         lark = Lark({}, format.param)
-        return tokens, ReplyPlan(grammar=lark.finish(lark.shape(format.shape)))
+        return Prepared(tokens, ReplyPlan(grammar=lark.finish(lark.shape(format.shape))))
 
     def encode(
         self, prompt: Prompt, context_length: int, add_special_tokens: bool = True
     ) -> tuple[int, ...]:
         """`add_special_tokens` is for text: a template writes its own."""
         if isinstance(prompt, Chat):
-            return self._tokenize(self.render(prompt), context_length, "messages")
+            return self._tokenize_chat(prompt, self.render(prompt), context_length)[0]
         if isinstance(prompt, str):
             return self._tokenize(prompt, context_length, "prompt", add_special_tokens)
         return prompt
@@ -166,6 +182,16 @@ class Tokenizer:
         if len(token_ids) == 1 and self.vocabulary.decode(token_ids) == marker:
             return MarkerToken(token_ids[0], is_special=False)
         return None
+
+    def _tokenize_chat(
+        self, chat: Chat, text: str, context_length: int
+    ) -> tuple[tuple[int, ...], tuple[ImageSpan, ...]]:
+        tokens = self._tokenize(text, context_length, "messages")  # with images, for its refusal
+        if not (images := chat.images):
+            return tokens, ()
+        assert self._vision is not None
+        details = (image.detail for image in images)
+        return self._vision.tokenize(text, list(zip(decode(images), details, strict=True)))
 
     def _tokenize(
         self, text: str, context_length: int, param: str, add_special_tokens: bool = False
