@@ -9,8 +9,9 @@ import pytest
 from tests.model.ggufs import write_gguf
 from xinf.errors import InvalidRequestError, LaunchError
 from xinf.model.cache import has_all_weights
-from xinf.model.files import choose_gguf, needed_files
+from xinf.model.files import choose_gguf, needed_files, projector_for
 from xinf.model.gguf import file_type, read_metadata
+from xinf.model.local import find_projector
 from xinf.model.memory import Architecture
 from xinf.model.survey import Survey
 
@@ -135,3 +136,19 @@ def test_a_download_that_lacks_a_shard_does_not_count_as_cached(tmp_path):
     assert not has_all_weights(tmp_path)
     (tmp_path / "model-2.safetensors").touch()
     assert has_all_weights(tmp_path)
+
+
+def test_a_projector_is_fetched_before_its_model_and_found_again_on_disk(tmp_path):
+    needed = needed_files([*REPO, "mmproj-BF16.gguf", "mmproj-F32.gguf"], "BF16", "")
+    assert needed == ["mmproj-F16.gguf", *REPO[-2:]]
+    (tmp_path / "BF16").mkdir()
+    projector, *parts = (write_gguf(tmp_path / name) for name in needed)
+    assert find_projector(parts[0]) == projector
+    assert Survey.of_path(parts[0]).weight_bytes == sum(
+        f.stat().st_size for f in (projector, *parts)
+    )
+
+
+def test_among_several_models_a_projector_belongs_only_to_its_namesake():
+    names = ["eye-Q4_0.gguf", "pen-Q4_0.gguf", "mmproj-eye-f16.gguf", "mmproj-F16.gguf"]
+    assert [projector_for(name, names) for name in names[:2]] == ["mmproj-eye-f16.gguf", None]

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -24,7 +24,7 @@ Say = Callable[..., None]
 
 def survey(remote: Remote, say: Say) -> dict[str, object]:
     sizes = _needed(remote)
-    if files.is_gguf(first := next(iter(sizes))):
+    if first := _first_gguf(sizes):
         with remote.open(first) as stream:
             metadata = gguf.parse_metadata(stream, f"{remote.repo.id}/{first}")
         found = Survey.of_gguf(first, metadata, sum(sizes.values()))
@@ -43,16 +43,21 @@ def download(remote: Remote, say: Say) -> dict[str, object]:
         done += count
         say(done=min(done, total), total=total)
 
-    paths = []
+    paths = {}
     for name, size in sizes.items():
-        paths.append(remote.download(name, on_bytes))
+        paths[name] = remote.download(name, on_bytes)
         finished += size
         on_bytes(finished - done)
-    if files.is_gguf(paths[0].name):
-        return {"path": str(paths[0])}
+    if first := _first_gguf(sizes):
+        return {"path": str(paths[first])}
+    folder = next(iter(paths.values())).parent
     if files.MODULES not in sizes:
-        note_no_modules(paths[0].parent)
-    return {"path": str(paths[0].parent)}
+        note_no_modules(folder)
+    return {"path": str(folder)}
+
+
+def _first_gguf(names: Iterable[str]) -> str | None:
+    return next(iter(files.gguf_models(names)), None)
 
 
 def _needed(remote: Remote) -> dict[str, int]:

@@ -14,6 +14,7 @@ _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the first kind that a
 _SETTINGS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
 MODULES = "modules.json"  # lists the stages of a sentence-transformers model
 _MODULE_FILE = re.compile(r"\d+_\w+/[^/]+")  # such as 1_Pooling/config.json
+_PROJECTORS = ("F16", "BF16", "F32", "Q8_0")  # they are small, and suffer from quantizing
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _COMPANION = re.compile(r"mmproj|imatrix\.gguf|^(mtp|eagle3|dflash)[-/]", re.IGNORECASE)
 _QUANTIZATION = re.compile(
@@ -55,6 +56,26 @@ def gguf_models(names: Iterable[str]) -> list[str]:
     return sorted({_PART.sub(r"-00001-of-\2", name) for name in files})
 
 
+def projector_for(model: str, names: Collection[str]) -> str | None:
+    """The file that lets a GGUF model see images. Among several models, only its namesake."""
+    own = _base_name(model)
+    found = [name for name in names if is_gguf(name) and "mmproj" in name.lower()]
+    found = [name for name in found if name.rpartition("/")[0] in ("", model.rpartition("/")[0])]
+    named = [name for name in found if _base_name(name) == own]
+    is_alone = all(_base_name(other) == own for other in gguf_models(names))
+
+    def rank(name: str) -> tuple[int, str]:
+        label = _label(quantization_in(name) or "")
+        return _PROJECTORS.index(label) if label in _PROJECTORS else len(_PROJECTORS), name
+
+    return min(named or (found if is_alone else ()), key=rank, default=None)
+
+
+def _base_name(name: str) -> str:
+    stem = _QUANTIZATION.sub("", gguf_stem(name).rpartition("/")[2]).lower()
+    return re.sub("mmproj|[^a-z0-9]", "", stem)
+
+
 def weight_files(names: Iterable[str]) -> list[str]:
     """One copy of the weights in transformers' format, of the files at a model's top level."""
     names = sorted(name for name in names if "/" not in name)
@@ -63,7 +84,7 @@ def weight_files(names: Iterable[str]) -> list[str]:
 
 
 def needed_files(names: Collection[str], gguf: str | None, where: str) -> list[str]:
-    """The parts of one GGUF model, or else the settings, the tokenizer and one copy of the weights.
+    """One GGUF model and its projector, or the settings, the tokenizer and one copy of the weights.
 
     The weights come last, so that a folder which has them is complete.
     """
@@ -76,7 +97,8 @@ def needed_files(names: Collection[str], gguf: str | None, where: str) -> list[s
             "PyTorch files, or a GGUF file.",
             param="model_name",
         )
-    return choose_gguf(names, gguf or AUTO, where)
+    parts = choose_gguf(names, gguf or AUTO, where)
+    return [projector, *parts] if (projector := projector_for(parts[0], names)) else parts
 
 
 def _settings_files(names: Iterable[str]) -> list[str]:

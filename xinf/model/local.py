@@ -52,6 +52,15 @@ def list_files(folder: Path) -> set[str]:
     return {path.relative_to(folder).as_posix() for path in found if path.is_file()}
 
 
+def find_projector(model: Path) -> Path | None:
+    """Beside a GGUF model, or above it if its folder is named for a quantization."""
+    root = model.parent.parent if files.is_gguf_quantization(model.parent.name) else model.parent
+    found = (path for folder in {root, model.parent} for path in folder.glob("*"))
+    names = {path.relative_to(root).as_posix() for path in islice(found, _MAX_FILES)}
+    name = files.projector_for(model.relative_to(root).as_posix(), names)
+    return root / name if name else None
+
+
 def _is_only_gguf(folder: Path) -> bool:
     names = list_files(folder)
     return bool(files.gguf_models(names)) and not files.weight_files(names)

@@ -9,7 +9,7 @@ from typing import Any, Self
 from xinf.errors import LaunchError
 from xinf.model import files, gguf
 from xinf.model.kinds import kinds_of
-from xinf.model.local import is_gguf_file
+from xinf.model.local import find_projector, is_gguf_file
 from xinf.model.spec import GGUF, HubRepo
 from xinf.protocol.management import ModelType
 
@@ -34,6 +34,7 @@ class Survey:
         try:
             if is_gguf_file(path):
                 parts = [path.with_name(part) for part in files.gguf_parts(path.name)]
+                parts += filter(None, [find_projector(path)])
                 size = sum(part.stat().st_size for part in parts)
                 return cls.of_gguf(path.name, gguf.read_metadata(path), size)
             names = files.weight_files(entry.name for entry in path.iterdir())
