@@ -32,7 +32,8 @@ def test_the_package_exports_the_client_and_the_errors():
 
 
 def test_the_client_package_has_xinferences_names():
-    names = ["Client", "RESTfulChatModelHandle", "RESTfulClient", "RESTfulGenerateModelHandle"]
+    kinds = ("Audio", "Chat", "Embedding", "Generate", "Rerank")
+    names = sorted(["Client", "RESTfulClient", *(f"RESTful{kind}ModelHandle" for kind in kinds)])
     assert sorted(xinf.client.__all__) == [f"Async{name}" for name in names] + names
     assert xinf.client.Client is xinf.RESTfulClient
     assert xinf.client.AsyncClient is xinf.AsyncRESTfulClient
@@ -51,6 +52,7 @@ def test_the_clients_and_their_handles_have_only_the_promised_methods(prefix):
     assert methods("RESTfulClient") == [
         "abort_request",
         "api_key",
+        "apply_stack",
         "cancel_launch_model",
         "close",
         "confirm_and_remove_model",
@@ -80,6 +82,9 @@ def test_the_clients_and_their_handles_have_only_the_promised_methods(prefix):
     ]
     assert methods("RESTfulGenerateModelHandle") == ["close", "generate"]
     assert methods("RESTfulChatModelHandle") == ["chat", "close", "generate"]
+    assert methods("RESTfulEmbeddingModelHandle") == ["close", "create_embedding"]
+    assert methods("RESTfulRerankModelHandle") == ["close", "rerank"]
+    assert methods("RESTfulAudioModelHandle") == ["close", "transcriptions", "translations"]
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,11 @@ from xinference_client.client.restful import async_restful_client, restful_clien
 
 import xinf.client
 
+KINDS = ("Generate", "Chat", "Embedding", "Rerank", "Audio")
 TWINS = [
     (getattr(xinf.client, prefix + name), getattr(module, prefix + name))
     for prefix, module in (("", restful_client), ("Async", async_restful_client))
-    for name in ("Client", "RESTfulGenerateModelHandle", "RESTfulChatModelHandle")
+    for name in ("Client", *(f"RESTful{kind}ModelHandle" for kind in KINDS))
 ]
 
 # Each is a feature that the server does not have. docs/migration.md lists them.
@@ -23,13 +24,18 @@ NOT_SERVED = set(
     remove_autostart_model terminate_model_replica upsert_autostart_model vllm_models
     """.split()
 )
+NOT_SERVED_BY_HANDLES = {
+    "RESTfulEmbeddingModelHandle": {"convert_ids_to_tokens"},
+    "RESTfulAudioModelHandle": {"create_embedding", "speech"},
+}
 
 
 def shared_methods():
     for ours, theirs in TWINS:
         names = [name for name in dir(theirs) if not name.startswith("_")]
+        missing = NOT_SERVED_BY_HANDLES.get(theirs.__name__.removeprefix("Async"), NOT_SERVED)
         for name in ["__init__"] * theirs.__name__.endswith("Client") + names:
-            if name not in NOT_SERVED:
+            if name not in missing:
                 yield pytest.param(ours, theirs, name, id=f"{theirs.__name__}.{name}")
 
 
@@ -44,7 +50,11 @@ def test_a_method_takes_the_same_arguments_in_the_same_order(ours, theirs, name)
     offered, further = offered[: len(expected)], offered[len(expected) :]
     assert [(p.name, p.kind) for p in offered] == [(p.name, p.kind) for p in expected]
     for mine, model in zip(offered, expected, strict=True):
-        assert model.default in (model.empty, mine.default), mine.name
+        if (name, mine.name) == ("launch_model", "model_type"):
+            # The model's files decide, which for a language model comes to the same.
+            assert (mine.default, model.default) == (None, "LLM")
+        else:
+            assert model.default in (model.empty, mine.default), mine.name
     assert all(parameter.default is not parameter.empty for parameter in further)
 
 

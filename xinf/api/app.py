@@ -17,6 +17,7 @@ from xinf.api import (
     operations,
     registrations,
     retrieval,
+    stack,
     workers,
     xinference,
 )
@@ -64,6 +65,7 @@ ROUTERS = (
     keys.router,
     joining.router,
     workers.router,
+    stack.router,
     registrations.router,
     cache.router,
     models.router,

@@ -19,6 +19,7 @@ from xinf.errors import UnavailableError, XinfError
 
 if TYPE_CHECKING:
     from xinf.api.keyring import Keyring
+    from xinf.protocol.stack import StackRequest
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,9 @@ _SHUTDOWN_SECONDS = 5
 _SAVE_USAGE_SECONDS = 2
 
 
-def serve(host: str, port: int, *, with_worker: bool = True) -> None:
+def serve(
+    host: str, port: int, *, with_worker: bool = True, stack: "StackRequest | None" = None
+) -> None:
     """Serve until SIGINT or SIGTERM. No process that this one started outlives it."""
     # Listening comes before the slow imports, so that `xinf serve & xinf launch ...` just waits.
     with _listen(host, port) as listener, suppress(KeyboardInterrupt):
@@ -35,11 +38,18 @@ def serve(host: str, port: int, *, with_worker: bool = True) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         loop_factory = uvicorn.Config("", log_config=None).get_loop_factory()  # uvloop, if present
         with closing(_open_keyring()) as keyring, asyncio.Runner(loop_factory=loop_factory) as loop:
-            loop.run(_serve(listener, host, with_worker, keyring))
+            loop.run(_serve(listener, host, with_worker, keyring, stack))
 
 
-async def _serve(listener: socket.socket, host: str, with_worker: bool, keyring: "Keyring") -> None:
+async def _serve(
+    listener: socket.socket,
+    host: str,
+    with_worker: bool,
+    keyring: "Keyring",
+    stack: "StackRequest | None",
+) -> None:
     from xinf.api.app import create_app
+    from xinf.api.stack import stacks
     from xinf.cluster.actors import local_cluster
 
     address, port = listener.getsockname()[:2]
@@ -49,6 +59,7 @@ async def _serve(listener: socket.socket, host: str, with_worker: bool, keyring:
         # Replicas on other workers outlive this process, so nothing else would end their requests.
         cluster.callback(gateway.end_all, UnavailableError("The server was stopped."))
         cluster.callback(asyncio.create_task(_keep_saving_usage(keyring)).cancel)
+        cluster.enter_context(stacks(gateway.supervisor, stack))
         config = uvicorn.Config(
             create_app(gateway, keyring, drain, host.lower() if _is_loopback(address) else None),
             log_config=None,

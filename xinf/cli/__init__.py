@@ -15,6 +15,7 @@ from xinf.cli.models import launch, list_models, scale, terminate, workers
 from xinf.cli.offers import engine
 from xinf.cli.registrations import register, registrations, unregister
 from xinf.cli.serve import serve, supervisor, worker
+from xinf.cli.stack import apply
 from xinf.cli.talk import chat, generate, run
 from xinf.errors import XinfError
 
@@ -27,6 +28,7 @@ INTERRUPTED = 130  # what a shell reports for a command that Ctrl-C ended
         supervisor,
         worker,
         launch,
+        apply,
         list_models,
         scale,
         terminate,

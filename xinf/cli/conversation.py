@@ -1,7 +1,7 @@
 """Prompts in and streamed replies out, once or in a loop."""
 
 import sys
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -45,7 +45,10 @@ class Completion:
 
 
 class Chat:
-    """Remembers each exchange that ran to its end, without its reasoning."""
+    """Remembers each exchange that ran to its end, without its reasoning.
+
+    `images` are URLs, which go with the first prompt of a conversation.
+    """
 
     def __init__(
         self,
@@ -53,20 +56,26 @@ class Chat:
         config: Mapping[str, Any],
         system: str | None,
         enable_thinking: bool | None = None,
+        images: Sequence[str] = (),
     ) -> None:
         if not hasattr(model, "chat"):
             raise InvalidRequestError(
                 f"{model.model_uid} has no chat template, so it can only continue a text. "
-                "Use `xinf generate`, or `xinf run` without --system."
+                "Use `xinf generate`, or `xinf run` without --system and --image."
             )
         self._model = model
         self._config = config
         self._enable_thinking = enable_thinking
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._images = [{"type": "image_url", "image_url": {"url": url}} for url in images]
+        self._opening: list[dict[str, Any]] = (
+            [] if system is None else [{"role": "system", "content": system}]
+        )
         self._messages = self._opening
 
     def reply(self, prompt: str) -> Generator[Piece]:
-        messages = [*self._messages, {"role": "user", "content": prompt}]
+        has_images = self._images and self._messages is self._opening
+        content = [*self._images, {"type": "text", "text": prompt}] if has_images else prompt
+        messages = [*self._messages, {"role": "user", "content": content}]
         answer = ""
         reply = self._model.chat(messages, None, self._enable_thinking, self._config)
         with closing(_choices(reply)) as choices:
@@ -74,9 +83,9 @@ class Chat:
                 said = choice["delta"] if "delta" in choice else choice["message"]
                 if reasoning := said.get("reasoning_content"):
                     yield Piece(reasoning, is_reasoning=True)
-                if content := said.get("content"):
-                    answer += content
-                    yield Piece(content)
+                if text := said.get("content"):
+                    answer += text
+                    yield Piece(text)
         self._messages = [*messages, {"role": "assistant", "content": answer}]
 
     def forget(self) -> None:

@@ -26,10 +26,10 @@ def engines(context: click.Context, as_json: bool) -> None:
         if as_json:
             raise click.UsageError("--json is only for the list of engines.")
         return
-    from xinf.model.backends import all_backends
+    from xinf.model import backends
 
     kinds = _device_kinds()
-    found = {backend: _usable_on(kinds, backend.installation()) for backend in all_backends()}
+    found = {backend: _usable_on(kinds, backend.installation()) for backend in backends.engines()}
     if as_json:
         described = [{"name": backend.name, **asdict(here)} for backend, here in found.items()]
         terminal.write(json.dumps(described, indent=2) + "\n")
@@ -74,12 +74,12 @@ def install(engine: str, device: str | None, force: bool) -> None:
 
 
 def _installable(name: str) -> "type[IsolatedBackend]":
-    from xinf.model.backends import all_backends
+    from xinf.model import backends
     from xinf.model.llm.outside.isolated import IsolatedBackend
 
-    backend = next((each for each in all_backends() if each.name.lower() == name.lower()), None)
+    backend = next((each for each in backends.engines() if each.name.lower() == name.lower()), None)
     if backend is None:
-        names = [each.package for each in all_backends() if issubclass(each, IsolatedBackend)]
+        names = [each.package for each in backends.engines() if issubclass(each, IsolatedBackend)]
         raise click.UsageError(f"There is no engine named {name!r}. Choose {' or '.join(names)}.")
     if not issubclass(backend, IsolatedBackend):
         state = backend.installation().problem or "it is ready"

@@ -94,7 +94,9 @@ model = options.together(
     click.option("--model-name", "-n", help="The same as MODEL."),
     click.option("--model-uid", "-u", help="The name that requests use. Default: the model's."),
     click.option("--context-length", type=int, help="The most tokens of a prompt and its reply."),
-    click.option("--model-type", "-t", help="The kind of model, such as LLM."),
+    click.option(
+        "--model-type", "-t", help="LLM, embedding, rerank or audio. Default: as its files say."
+    ),
     click.option("--model-engine", "-en", help="The engine. Default: the best that can run it."),
     click.option(
         "--size-in-billions", "-s", "model_size_in_billions", help="A catalog family's size."

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from xinf.cli import terminal
+from xinf.cli import files, terminal
 from xinf.client import RESTfulClient
 from xinf.client.endpoint import UNREACHABLE, Endpoint
 from xinf.errors import LaunchError, NotFoundError, UnavailableError
@@ -61,28 +61,7 @@ def launch(client: RESTfulClient, fields: Mapping[str, Any]) -> str:
 
 def for_server(client: RESTfulClient, fields: Mapping[str, Any]) -> dict[str, Any]:
     """With absolute paths if the server is local, since its working directory is its own."""
-    resolved = dict(fields)
-    if not _is_local(client):
-        return resolved
-    for name in resolved.keys() & {"model_name", "model_path"}:
-        resolved[name] = _absolute(resolved[name])
-    match fields.get("peft_model_config"):
-        case {"lora_list": list(adapters), **rest} if all(isinstance(a, dict) for a in adapters):
-            moved = [each | {"local_path": _absolute(each.get("local_path"))} for each in adapters]
-            resolved["peft_model_config"] = {"lora_list": moved, **rest}
-    return resolved
-
-
-def _absolute(name: object) -> object:
-    """A folder's or a GGUF file's whole path. Any other name is the server's to look up."""
-    if isinstance(name, str) and name:
-        path = Path(name)
-        with suppress(OSError):  # a name too long for a path is no folder
-            if path.is_dir():
-                return str(path.resolve())
-            if path.suffix.lower() == ".gguf" and (path.is_file() or name.startswith(".")):
-                return str(path.parent.resolve() / path.name)  # a link's target may have no suffix
-    return name
+    return files.with_whole_paths(fields, Path()) if _is_local(client) else dict(fields)
 
 
 def _is_local(client: RESTfulClient) -> bool:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 COLUMNS = {
     "UID": "id",
     "MODEL": "model_name",
+    "TYPE": "model_type",
     "STATE": "state",
     "REPLICAS": "replicas",
     "ABILITIES": "model_ability",

@@ -33,7 +33,7 @@ def engine(
     """List the engines and variants that can run a catalog model."""
     model_name, words = options.subject(model_name, arguments, "MODEL")
     options.at_most(0, words)
-    offers = client.query_engine_by_model_name(model_name)
+    offers = client.query_engine_by_model_name(model_name, None)
     asked = {name: offer for name, offer in offers.items() if _matches(model_engine, name)}
     if not asked and model_engine is not None:
         raise InvalidRequestError(

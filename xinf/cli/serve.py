@@ -1,9 +1,11 @@
 """`xinf serve`, and the two halves of it that make a cluster."""
 
 from collections.abc import Callable
+from typing import BinaryIO
 
 import click
 
+from xinf.cli import stack
 from xinf.cli.options import PORT, F, together
 from xinf.settings import DEFAULT_HOST, DEFAULT_PORT
 
@@ -39,6 +41,15 @@ _log_level = click.option(
     callback=_set_log_level,
     help="The least that this process logs.",
 )
+_config = together(
+    click.option(
+        "--config",
+        type=click.File("rb"),
+        metavar="FILE",
+        help="A stack's TOML file, applied once the server is up.",
+    ),
+    stack.prune,
+)
 _no_exporter = together(
     _refused("--metrics-exporter-host", "-MH", because=_ONE_METRICS_ROUTE),
     _refused("--metrics-exporter-port", "-mp", because=_ONE_METRICS_ROUTE),
@@ -48,25 +59,40 @@ _no_exporter = together(
 @click.command(context_settings={"show_default": True})
 @_host
 @_port
+@_config
 @_log_level
 @_no_exporter
-def serve(host: str, port: int) -> None:
+def serve(host: str, port: int, config: BinaryIO | None, prune: bool) -> None:
     """Start a server on this machine."""
-    from xinf.api import server
-
-    server.serve(host, port)
+    _serve(host, port, config, prune, with_worker=True)
 
 
 @click.command(context_settings={"show_default": True})
 @_host
 @_port
+@_config
 @_log_level
 @_refused("--supervisor-port", because=_FREE_PORTS)
-def supervisor(host: str, port: int) -> None:
+def supervisor(host: str, port: int, config: BinaryIO | None, prune: bool) -> None:
     """Start a cluster's API, which runs no models itself."""
+    _serve(host, port, config, prune, with_worker=False)
+
+
+def _serve(host: str, port: int, config: BinaryIO | None, prune: bool, with_worker: bool) -> None:
     from xinf.api import server
 
-    server.serve(host, port, with_worker=False)
+    if config is None:
+        if prune:
+            raise click.UsageError("--prune needs --config, which lists the models to keep.")
+        server.serve(host, port, with_worker=with_worker)
+        return
+
+    from xinf.cli import stack_file
+    from xinf.protocol.stack import StackRequest
+
+    wanted = StackRequest(models=stack_file.read(config), prune=prune)
+    with stack.blaming(config):
+        server.serve(host, port, with_worker=with_worker, stack=wanted)
 
 
 @click.command()

@@ -1,12 +1,14 @@
 """`xinf chat`, `xinf generate` and `xinf run`."""
 
+import base64
+import mimetypes
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
-from xinf.cli import launch_flags, options
+from xinf.cli import files, launch_flags, options
 from xinf.cli.conversation import Chat, Completion, converse
 from xinf.errors import InvalidRequestError
 
@@ -14,10 +16,34 @@ if TYPE_CHECKING:
     from xinf.client import RESTfulClient
 
 
+def _data_urls(_: click.Context, __: click.Parameter, images: Sequence[BinaryIO]) -> list[str]:
+    """The server tells an image's format from its bytes, whatever its name suggests."""
+    urls = []
+    for image in images:
+        guess = mimetypes.guess_type(image.name)[0] or ""
+        media_type = guess if guess.startswith("image/") else "image/png"
+        urls.append(
+            f"data:{media_type};base64,{base64.b64encode(files.read_bytes(image)).decode()}"
+        )
+    return urls
+
+
+_images = click.option(
+    "--image",
+    "images",
+    type=click.File("rb"),
+    metavar="PATH",
+    multiple=True,
+    callback=_data_urls,
+    help="An image to send with the first prompt. May be repeated.",
+)
+
+
 @click.command()
 @click.argument("arguments", nargs=-1, metavar="UID [PROMPT]")
 @options.model_uid
 @options.system
+@_images
 @options.sampling
 @options.thinking
 @options.stream
@@ -27,6 +53,7 @@ def chat(
     arguments: tuple[str, ...],
     model_uid: str | None,
     system: str | None,
+    images: list[str],
     enable_thinking: bool | None,
     **config: Any,
 ) -> None:
@@ -37,7 +64,9 @@ def chat(
     """
     model_uid, words = options.subject(model_uid, arguments, "UID")
     prompt = _prompt(words)
-    converse(Chat(client.get_model(model_uid), config, system, enable_thinking), prompt)
+    converse(
+        Chat(_language_model(client, model_uid), config, system, enable_thinking, images), prompt
+    )
 
 
 @click.command()
@@ -55,12 +84,13 @@ def generate(
     """
     model_uid, words = options.subject(model_uid, arguments, "UID")
     prompt = _prompt(words)
-    converse(Completion(client.get_model(model_uid), config), prompt)
+    converse(Completion(_language_model(client, model_uid), config), prompt)
 
 
 @click.command(cls=launch_flags.OpenEnded)
 @click.argument("arguments", nargs=-1, metavar="MODEL [PROMPT] [--ENGINE-OPTION VALUE]...")
 @options.system
+@_images
 @options.sampling
 @click.option(
     "--keep-serving",
@@ -73,6 +103,7 @@ def generate(
 def run(
     arguments: tuple[str, ...],
     system: str | None,
+    images: list[str],
     max_tokens: int | None,
     temperature: float | None,
     seed: int | None,
@@ -93,12 +124,24 @@ def run(
     config = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "stream": True}
     with PrivateServer(port) as server:
         uid = launching.launch(server.client, fields)
-        model = server.client.get_model(uid)
-        as_chat = hasattr(model, "chat") or system is not None
-        converse(Chat(model, config, system) if as_chat else Completion(model, config), prompt)
+        model = _language_model(server.client, uid)
+        as_chat = hasattr(model, "chat") or system is not None or images
+        speaker = Chat(model, config, system, images=images) if as_chat else None
+        converse(speaker or Completion(model, config), prompt)
         if port is not None:
             url = server.client.base_url
             server.serve_until_interrupted(f'\nServing "{uid}" at {url}/v1. Ctrl-C stops it.')
+
+
+def _language_model(client: "RESTfulClient", uid: str) -> Any:
+    if hasattr(model := client.get_model(uid), "generate"):
+        return model
+    from xinf.model.kinds import KINDS
+
+    kind = KINDS[client.describe_model(uid)["model_type"]]
+    raise InvalidRequestError(
+        f"{uid} is {kind.noun}, so it cannot chat or continue a text. Call it at {kind.routes}."
+    )
 
 
 def _prompt(words: Sequence[str]) -> str | None:

@@ -5,27 +5,43 @@ The async names load on first use, so that the command line does not pay for a s
 
 from typing import TYPE_CHECKING, Any
 
-from xinf.client.restful import RESTfulChatModelHandle, RESTfulClient, RESTfulGenerateModelHandle
+from xinf.client.restful import (
+    RESTfulAudioModelHandle,
+    RESTfulChatModelHandle,
+    RESTfulClient,
+    RESTfulEmbeddingModelHandle,
+    RESTfulGenerateModelHandle,
+    RESTfulRerankModelHandle,
+)
 
 if TYPE_CHECKING:
     from xinf.client.async_restful import (
         AsyncClient,
+        AsyncRESTfulAudioModelHandle,
         AsyncRESTfulChatModelHandle,
         AsyncRESTfulClient,
+        AsyncRESTfulEmbeddingModelHandle,
         AsyncRESTfulGenerateModelHandle,
+        AsyncRESTfulRerankModelHandle,
     )
 
 Client = RESTfulClient
 
 __all__ = [
     "AsyncClient",
+    "AsyncRESTfulAudioModelHandle",
     "AsyncRESTfulChatModelHandle",
     "AsyncRESTfulClient",
+    "AsyncRESTfulEmbeddingModelHandle",
     "AsyncRESTfulGenerateModelHandle",
+    "AsyncRESTfulRerankModelHandle",
     "Client",
+    "RESTfulAudioModelHandle",
     "RESTfulChatModelHandle",
     "RESTfulClient",
+    "RESTfulEmbeddingModelHandle",
     "RESTfulGenerateModelHandle",
+    "RESTfulRerankModelHandle",
 ]
 
 # Hidden from type checkers, which would otherwise accept any attribute of this module.

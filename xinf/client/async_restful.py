@@ -1,30 +1,58 @@
 """The client for asyncio, and its handles."""
 
+from types import MappingProxyType
 from typing import Self
 
 from xinf.client.async_transport import AsyncTransport
-from xinf.client.handles import ChatOperations, GenerateOperations
+from xinf.client.handles import (
+    AudioOperations,
+    ChatOperations,
+    EmbeddingOperations,
+    GenerateOperations,
+    RerankOperations,
+)
 from xinf.client.management import ServerOperations
 from xinf.client.operation import Awaiting
 
 
-class AsyncRESTfulGenerateModelHandle(Awaiting, GenerateOperations):
-    """A model that continues text. Get one from `AsyncRESTfulClient.get_model`."""
-
+class _Handle(Awaiting):
     async def close(self) -> None:
         """Does nothing, since the connections are its client's. Xinference's handles need it."""
+
+
+class AsyncRESTfulGenerateModelHandle(_Handle, GenerateOperations):
+    """A model that continues text. Get any handle from `AsyncRESTfulClient.get_model`."""
 
 
 class AsyncRESTfulChatModelHandle(AsyncRESTfulGenerateModelHandle, ChatOperations):
     """A model that also answers conversations."""
 
 
+class AsyncRESTfulEmbeddingModelHandle(_Handle, EmbeddingOperations):
+    """A model that turns texts into vectors."""
+
+
+class AsyncRESTfulRerankModelHandle(_Handle, RerankOperations):
+    """A model that orders documents by how well they answer a query."""
+
+
+class AsyncRESTfulAudioModelHandle(_Handle, AudioOperations):
+    """A model that writes down speech."""
+
+
 class AsyncRESTfulClient(Awaiting, ServerOperations):
     """`RESTfulClient` with coroutines for methods, and async generators for streams."""
 
     _transport_class = AsyncTransport
-    _generate_handle = AsyncRESTfulGenerateModelHandle
-    _chat_handle = AsyncRESTfulChatModelHandle
+    _handles = MappingProxyType(
+        {
+            "chat": AsyncRESTfulChatModelHandle,
+            "generate": AsyncRESTfulGenerateModelHandle,
+            "embed": AsyncRESTfulEmbeddingModelHandle,
+            "rerank": AsyncRESTfulRerankModelHandle,
+            "audio2text": AsyncRESTfulAudioModelHandle,
+        }
+    )
 
     async def close(self) -> None:
         """Close the connections, which this client's handles share."""

@@ -40,12 +40,13 @@ class AsyncTransport:
         await self._http.aclose()
 
     async def _open(self, call: Call[T]) -> httpx2.Response:
+        content, media_type = call.content()
         try:
             request = self._http.build_request(
                 call.method,
                 self._endpoint.url + call.path,
-                content=call.content(),
-                headers=self._credential.headers(),
+                content=content,
+                headers={"Content-Type": media_type, **self._credential.headers()},
                 timeout=httpx2.Timeout(call.timeout_s, connect=CONNECT_TIMEOUT_S),
             )
             return await self._http.send(request, stream=True)

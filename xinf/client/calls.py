@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
 
+from urllib3 import encode_multipart_formdata
+
 from xinf.errors import InvalidRequestError, XinfError, error_from_response
 
 Json = dict[str, Any]
@@ -19,25 +21,51 @@ REPLY_TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True)
+class Form:
+    """A multipart body with one file. A list is sent as a field for each of its items."""
+
+    fields: Json
+    file: bytes
+
+    def encode(self) -> tuple[bytes, str]:
+        if not isinstance(self.file, bytes | bytearray | memoryview):
+            raise InvalidRequestError(
+                f"Give the file's bytes, not a {type(self.file).__name__}.",
+                param="file",
+            )
+        parts: list[tuple[str, Any]] = [
+            (name, item if isinstance(item, str) else json.dumps(item))
+            for name, value in self.fields.items()
+            for item in (value if isinstance(value, list | tuple) else [value])
+        ]
+        return encode_multipart_formdata([*parts, ("file", ("file", self.file))])
+
+
+@dataclass(frozen=True)
 class Call(Generic[T]):
     method: str
     path: str
     read: Callable[[Any], T]
-    body: Json | None = None
+    body: Json | Form | None = None
     timeout_s: float | None = REPLY_TIMEOUT_S  # `None` where loading or generating sets the pace
     is_streamed: bool = False  # if so, its value is a generator of chunks
+    is_text: bool = False  # if so, a reply that succeeds is not JSON
 
-    def content(self) -> bytes | None:
+    def content(self) -> tuple[bytes | None, str]:
+        """The body, and its media type."""
         try:
-            return None if self.body is None else json.dumps(self.body, allow_nan=False).encode()
+            if isinstance(self.body, Form):
+                return self.body.encode()
+            body = None if self.body is None else json.dumps(self.body, allow_nan=False).encode()
         except (TypeError, ValueError) as error:
             raise InvalidRequestError(f"The request cannot be sent as JSON: {error}.") from error
+        return body, "application/json"
 
     def result(self, status: int, content: bytes) -> T:
         """The value of a whole reply, or the server's error raised as its own type."""
         try:
             if status == 200:
-                return self.read(json.loads(content))
+                return self.read(content.decode() if self.is_text else json.loads(content))
             raise error_from_response(status, json.loads(content))
         except (ValueError, KeyError, TypeError):
             raise _not_ours(status, content) from None

@@ -13,5 +13,4 @@ class Credential:
         self.key = (key or "").strip() or None
 
     def headers(self) -> dict[str, str]:
-        bearer = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        return {"Content-Type": "application/json", **bearer}
+        return {"Authorization": f"Bearer {self.key}"} if self.key else {}

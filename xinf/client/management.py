@@ -11,14 +11,14 @@ from xinf import settings
 from xinf.client.calls import Call, Json, given, nothing, path
 from xinf.client.credential import Credential
 from xinf.client.endpoint import Endpoint
-from xinf.client.handles import ChatOperations, GenerateOperations
+from xinf.client.handles import Handle
 from xinf.client.operation import operation
+from xinf.errors import XinfError
 
 
 class ServerOperations:
     _transport_class: ClassVar[type[Any]]
-    _generate_handle: ClassVar[type[GenerateOperations]]
-    _chat_handle: ClassVar[type[ChatOperations]]
+    _handles: ClassVar[Mapping[str, type[Handle]]]  # by ability, the first that a model has
 
     def __init__(self, base_url: str | None = None, api_key: str | None = None) -> None:
         endpoint = Endpoint.parse(base_url)
@@ -44,7 +44,7 @@ class ServerOperations:
         self,
         /,
         model_name: str,
-        model_type: str | None = "LLM",
+        model_type: str | None = None,
         model_engine: str | None = None,
         model_uid: str | None = None,
         model_size_in_billions: float | str | None = None,
@@ -71,7 +71,7 @@ class ServerOperations:
         """Launch a catalog name, a hub id, or a folder or GGUF file on the server. Returns its uid.
 
         `options` are further launch fields, such as `context_length` and `idle_timeout`, and
-        engine options. `n_gpu=None` means the CPU.
+        engine options. `n_gpu=None` means the CPU. Without `model_type`, the model's files say.
         """
         fields = {
             "model_name": model_name,
@@ -106,6 +106,17 @@ class ServerOperations:
         return Call("POST", "/v1/models?dry_run=true", dict, body, timeout_s=None)
 
     @operation
+    def apply_stack(
+        self, models: Mapping[str, Mapping[str, Any]], prune: bool = False, dry_run: bool = False
+    ) -> Call[Any]:
+        """Change only what differs from these launch bodies, by uid. Returns a stream of steps.
+
+        The server finishes the work even if the stream is closed.
+        """
+        body = {"models": dict(models), "prune": prune, "dry_run": dry_run}
+        return Call("POST", "/v1/stack", dict, body, timeout_s=None, is_streamed=True)
+
+    @operation
     def get_launch_model_progress(self, model_uid: str) -> Call[Json]:
         """The launch's `stage`, `progress` from 0 to 1, bytes downloaded, and `error` if any."""
         return Call("GET", path("/v1/models/{}/progress", model_uid), dict)
@@ -123,8 +134,10 @@ class ServerOperations:
         enable_virtual_env: bool | None = None,
     ) -> Call[dict[str, list[Json] | str]]:
         """By engine: the variants of a catalog family that it can run, or why it can run none."""
-        names = model_type or "LLM", model_name
-        route = path("/v1/engines/{}/{}", *names, enable_virtual_env=enable_virtual_env)
+        names = [model_type, model_name] if model_type else [model_name]
+        route = path(
+            "/v1/engines" + "/{}" * len(names), *names, enable_virtual_env=enable_virtual_env
+        )
         return Call("GET", route, dict)
 
     # Launched models
@@ -142,10 +155,11 @@ class ServerOperations:
     def get_model(self, model_uid: str) -> Call[Any]:
         """A handle with the methods that this model's abilities allow."""
 
-        def handle(description: Json) -> GenerateOperations:
-            can_chat = "chat" in description["model_ability"]
-            kind = self._chat_handle if can_chat else self._generate_handle
-            return kind(model_uid, self._transport)
+        def handle(description: Json) -> Handle:
+            for ability, kind in self._handles.items():
+                if ability in description["model_ability"]:
+                    return kind(model_uid, self._transport)
+            raise XinfError(f"This client cannot call {description['model_type']} models.")
 
         return Call("GET", path("/v1/models/{}", model_uid), handle)
 

@@ -1,22 +1,43 @@
 """The blocking client and its handles."""
 
+from types import MappingProxyType
 from typing import Self
 
-from xinf.client.handles import ChatOperations, GenerateOperations
+from xinf.client.handles import (
+    AudioOperations,
+    ChatOperations,
+    EmbeddingOperations,
+    GenerateOperations,
+    RerankOperations,
+)
 from xinf.client.management import ServerOperations
 from xinf.client.operation import Blocking
 from xinf.client.transport import Transport
 
 
-class RESTfulGenerateModelHandle(Blocking, GenerateOperations):
-    """A model that continues text. Get one from `RESTfulClient.get_model`."""
-
+class _Handle(Blocking):
     def close(self) -> None:
         """Does nothing, since the connections are its client's. Xinference's handles need it."""
 
 
+class RESTfulGenerateModelHandle(_Handle, GenerateOperations):
+    """A model that continues text. Get any handle from `RESTfulClient.get_model`."""
+
+
 class RESTfulChatModelHandle(RESTfulGenerateModelHandle, ChatOperations):
     """A model that also answers conversations."""
+
+
+class RESTfulEmbeddingModelHandle(_Handle, EmbeddingOperations):
+    """A model that turns texts into vectors."""
+
+
+class RESTfulRerankModelHandle(_Handle, RerankOperations):
+    """A model that orders documents by how well they answer a query."""
+
+
+class RESTfulAudioModelHandle(_Handle, AudioOperations):
+    """A model that writes down speech."""
 
 
 class RESTfulClient(Blocking, ServerOperations):
@@ -26,8 +47,15 @@ class RESTfulClient(Blocking, ServerOperations):
     """
 
     _transport_class = Transport
-    _generate_handle = RESTfulGenerateModelHandle
-    _chat_handle = RESTfulChatModelHandle
+    _handles = MappingProxyType(
+        {
+            "chat": RESTfulChatModelHandle,
+            "generate": RESTfulGenerateModelHandle,
+            "embed": RESTfulEmbeddingModelHandle,
+            "rerank": RESTfulRerankModelHandle,
+            "audio2text": RESTfulAudioModelHandle,
+        }
+    )
 
     def close(self) -> None:
         """Close the idle connections, which this client's handles share."""

@@ -36,12 +36,13 @@ class Transport:
 
     def _open(self, call: Call[T]) -> requests.Response:
         endpoint = self._endpoint
+        content, media_type = call.content()
         try:
             return self._session.request(
                 call.method,
                 endpoint.url + call.path,
-                data=call.content(),
-                headers=self._credential.headers(),
+                data=content,
+                headers={"Content-Type": media_type, **self._credential.headers()},
                 # With no `auth`, an entry in ~/.netrc would replace the key.
                 auth=(lambda request: request) if self._credential.key else None,
                 stream=True,

@@ -28,6 +28,7 @@ class Deployment:
     footprint: Footprint | None = None  # once its files are surveyed and its engine chosen
     info: ModelInfo | None = None  # once all of its replicas have been ready
     is_asleep: bool = False
+    request: dict[str, Any] | None = None  # the launch's body, to compare a stack's entry with
 
     # The rest starts afresh with each supervisor.
     is_inherited: bool = False  # from an earlier supervisor
@@ -133,6 +134,7 @@ class Deployment:
             footprint=self.footprint,
             info=self.info,
             is_asleep=self.is_asleep,
+            request=self.request,
         ).model_dump_json()
 
     @classmethod
@@ -162,6 +164,7 @@ class Deployment:
             saved.footprint,
             saved.info,
             saved.is_asleep,
+            saved.request,
             is_inherited=True,
             may_have_strays=not saved.is_asleep,
         )
@@ -186,3 +189,4 @@ class _Saved(BaseModel):
     footprint: Footprint | None
     info: ModelInfo | None
     is_asleep: bool
+    request: dict[str, Any] | None = None

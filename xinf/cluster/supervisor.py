@@ -4,8 +4,9 @@ A launch, a scale, a wake or a terminate only edits the record of what should ru
 the controller's loop to make it so.
 """
 
+import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from xinf.cluster import descriptions, launches
@@ -63,6 +64,7 @@ class Supervisor:
         self.registry = Registry(store)
         self.controller = Controller(connect, store, timing or Timing(), clock, local_worker)
         self.deployments = self.controller.deployments
+        self.applying = asyncio.Lock()  # one stack at a time
 
     async def run(self) -> None:
         await self.controller.run()
@@ -79,12 +81,13 @@ class Supervisor:
             await self._next_pass(deployment)
         return deployment.uid
 
-    async def dry_run(self, request: LaunchRequest) -> LaunchPlan:
-        """What `launch` would do now, or the refusal that it would give."""
+    async def dry_run(self, request: LaunchRequest, without: Collection[str] = ()) -> LaunchPlan:
+        """What `launch` would do now, or its refusal, were the uids in `without` terminated."""
         candidate = self._deployment_of(request)
-        self.deployments.check_free(candidate.uid)
+        if candidate.uid not in without:
+            self.deployments.check_free(candidate.uid)
         candidate.launch, candidate.footprint = await self.controller.surveyor.prepare(candidate)
-        return descriptions.describe_plan(candidate.launch, self._try_out(candidate))
+        return descriptions.describe_plan(candidate.launch, self._try_out(candidate, without))
 
     async def scale(self, uid: str, count: int, wait_ready: bool) -> None:
         """Also gives a model that has failed another chance."""
@@ -189,11 +192,13 @@ class Supervisor:
 
     def _deployment_of(self, request: LaunchRequest) -> Deployment:
         launch = launches.from_request(request, resolve(request, self.registry.families))
-        return Deployment(launch, len(launch.pins) or request.replica)
+        body = request.model_dump(mode="json", exclude_defaults=True)
+        return Deployment(launch, len(launch.pins) or request.replica, request=body)
 
-    def _try_out(self, candidate: Deployment) -> Decision:
+    def _try_out(self, candidate: Deployment, without: Collection[str] = ()) -> Decision:
         """Plan as if `candidate` were wanted, last in line and in whole."""
         others = [each for each in self.deployments.all() if each.launch.id != candidate.launch.id]
+        others = [each for each in others if each.uid not in without]
         plan = self.controller.plan([*others, replace(candidate, wanted_since=float("inf"))])
         decision = plan.decisions.get(candidate.launch.id, Decision())
         if decision.refusal:
