@@ -20,9 +20,9 @@ def checkpoint(model_id: str) -> Path:
     return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
 
-def f16_gguf(snapshot: Path) -> Path:
+def f16_gguf(snapshot: Path, projector: bool = False) -> Path:
     """Convert a hub snapshot once. Its folder is named after its commit, and so is the result."""
-    gguf = CACHE / f"{snapshot.name}-f16.gguf"
+    gguf = CACHE / f"{'mmproj-' * projector}{snapshot.name}-f16.gguf"
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # tests in other processes want the same file
@@ -32,7 +32,8 @@ def f16_gguf(snapshot: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
             partial = Path(scratch, gguf.name)
             converter = _fetch_converter(Path(scratch))
-            _python(converter, snapshot, "--outtype", "f16", "--outfile", partial)
+            part = ["--mmproj"] if projector else []
+            _python(converter, snapshot, *part, "--outtype", "f16", "--outfile", partial)
             partial.rename(gguf)
     return gguf
 

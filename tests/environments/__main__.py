@@ -46,7 +46,11 @@ def main():
                 build()
                 python = settings.engines_dir() / engine / CURRENT / "bin" / "python"
             os.environ[settings.engine_python_variable(engine)] = str(python)
-    suites = ["tests/contract/test_contract.py", "tests/environments/test_real_engines.py"]
+    suites = [
+        "tests/contract/test_contract.py",
+        "tests/contract/test_vision.py",
+        "tests/environments/test_real_engines.py",
+    ]
     sys.stdout.flush()
     os.execv(sys.executable, [sys.executable, "-m", "pytest", *suites, *sys.argv[1:]])
 

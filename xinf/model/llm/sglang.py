@@ -25,6 +25,7 @@ from xinf.model.llm.outside.isolated import (
     unless_set,
 )
 from xinf.model.llm.outside.options import as_flags
+from xinf.model.llm.outside.vision import Illustrated, StockVision
 from xinf.model.memory import Architecture
 
 _MARGIN = 5  # tokens at the end of its context that no prompt may use
@@ -136,7 +137,9 @@ class SGLangBackend(IsolatedBackend):
                 "Lower --context-length, or raise --mem-fraction-static."
             )
         has_kernels = self.device_kind(self.environment) != "cpu"
-        return SGLangDialect(self.describe(plan, room), self.adapter_labels(), has_kernels)
+        sees = child.call("/model_info")["has_image_understanding"]
+        vision = SGLangVision(child, plan.path, self.trust_remote_code) if sees else None
+        return SGLangDialect(self.describe(plan, room, vision), self.adapter_labels(), has_kernels)
 
 
 def _cpu_variables(ranks: int) -> dict[str, str]:
@@ -147,6 +150,19 @@ def _cpu_variables(ranks: int) -> dict[str, str]:
         cores = f"0-{(os.cpu_count() or 1) - 1}"
         defaults["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([cores] * ranks)
     return unless_set(defaults)
+
+
+class SGLangVision(StockVision):
+    def expand(self, prompt: Illustrated) -> Sequence[int]:
+        """It has no route that only counts images. The request proper finds this prefill cached."""
+        one_token = {"sampling_params": {"max_new_tokens": 1}, "return_prompt_token_ids": True}
+        reply = self._child.call("/generate", _with_images(prompt) | one_token)
+        tokens: list[int] = reply["prompt_token_ids"]
+        return tokens
+
+
+def _with_images(prompt: Illustrated) -> dict[str, Any]:
+    return {"text": prompt.text, "image_data": prompt.urls}
 
 
 class SGLangDialect(Dialect):
@@ -163,8 +179,11 @@ class SGLangDialect(Dialect):
         self._check(request)
         sampling = request.sampling
         counts = [n for n in (request.logprobs, request.prompt_logprobs) if n is not None]
+        prompt: dict[str, Any] = {"input_ids": request.prompt}
+        if request.images:
+            prompt = _with_images(self.illustrated(request))
         return {
-            "input_ids": request.prompt,
+            **prompt,
             "sampling_params": {
                 "max_new_tokens": request.max_tokens,
                 **sampling_fields(sampling),
@@ -216,7 +235,7 @@ class SGLangDialect(Dialect):
                 tuple(event["output_ids"]),
                 _scores(meta, "output", request.logprobs),
                 prompt_scores,
-                meta["cached_tokens"],
+                0 if request.images else meta["cached_tokens"],  # counting them cached them
                 has_stopped=finish.get("type") == "stop",
             )
 

@@ -1,7 +1,7 @@
-"""vLLM, through its OpenAI completion route."""
+"""vLLM, through its OpenAI completion route, and its chat route for images."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,10 +23,16 @@ from xinf.model.llm.outside.isolated import (
     unless_set,
 )
 from xinf.model.llm.outside.options import as_flags
+from xinf.model.llm.outside.vision import Illustrated, StockVision
 
 _MODEL = "model"
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only limits that it takes
 _TRACE_ONLY = {"mode": 2, "backend": "eager"}
+# A chat comes rendered already, as the first part of its only message.
+_AS_RENDERED = {
+    "chat_template": "{{ messages[0]['content'][0]['text'] }}",
+    "chat_template_content_format": "openai",
+}
 _SPARE_TOKENS = 256  # it rounds down to blocks of up to 128 tokens, and keeps one for itself
 
 _LISTENING = """host port uds grpc grpc_port api_key root_path config headless api_server_count
@@ -39,7 +45,7 @@ _FILES_AND_CODE = """model tokenizer hf_config_path hf_token revision download_d
     reasoning_parser_plugin tool_server log_config_file logging_config"""
 _ANSWERS = """served_model_name max_model_len max_num_seqs skip_tokenizer_init logprobs_mode
     generation_config override_generation_config structured_outputs_config chat_template
-    enable_auto_tool_choice tool_call_parser reasoning_parser"""
+    chat_template_content_format enable_auto_tool_choice tool_call_parser reasoning_parser"""
 
 
 @register_backend
@@ -72,6 +78,7 @@ class VLLMBackend(IsolatedBackend):
             **self.common_flags(plan, widest_tensor_split=max(grant.gpu_count, 1)),
             **self._memory_flags(plan),
             **self._lora_flags(),
+            **(_AS_RENDERED if _has_vision(plan) else {}),
         }
         env = {
             "VLLM_API_KEY": plan.address.key,
@@ -121,7 +128,12 @@ class VLLMBackend(IsolatedBackend):
         }
 
     def dialect(self, plan: Plan, child: Child) -> Dialect:
-        return VLLMDialect(self.describe(plan, plan.context_length), self.adapter_labels())
+        vision = VLLMVision(child, plan.path, self.trust_remote_code) if _has_vision(plan) else None
+        return VLLMDialect(self.describe(plan, plan.context_length, vision), self.adapter_labels())
+
+
+def _has_vision(plan: Plan) -> bool:
+    return bool(plan.config.get("vision_config"))
 
 
 def _cpu_variables(environment: Environment) -> dict[str, str]:
@@ -132,6 +144,18 @@ def _cpu_variables(environment: Environment) -> dict[str, str]:
     return unless_set(defaults)
 
 
+class VLLMVision(StockVision):
+    def expand(self, prompt: Illustrated) -> Sequence[int]:
+        tokens: list[int] = self._child.call("/tokenize", _as_chat(prompt))["tokens"]
+        return tokens
+
+
+def _as_chat(prompt: Illustrated) -> dict[str, Any]:
+    images = ({"type": "image_url", "image_url": {"url": url}} for url in prompt.urls)
+    content = [{"type": "text", "text": prompt.text}, *images]
+    return {"messages": [{"role": "user", "content": content}], "add_special_tokens": False}
+
+
 class VLLMDialect(Dialect):
     route = "/v1/completions"
 
@@ -139,20 +163,20 @@ class VLLMDialect(Dialect):
         super().__init__(info)
         self._adapter_labels = adapter_labels
 
+    def route_for(self, request: Request) -> str:
+        return "/v1/chat/completions" if request.images else self.route
+
     def body(self, request: Request) -> Mapping[str, Any]:
         seed, constraint = request.sampling.seed, request.constraint
-        counts = [n for n in (request.logprobs, request.prompt_logprobs) if n is not None]
         return {
             "model": _MODEL if request.adapter is None else self._adapter_labels[request.adapter],
-            "prompt": request.prompt,
+            **(self._chat(request) if request.images else _completion(request)),
             "max_tokens": request.max_tokens,
             **sampling_fields(request.sampling),
             "seed": None if seed is None else seed % 2**63,  # it would take -1 for no seed
             "stop_token_ids": sorted(request.stop_token_ids),
             "ignore_eos": constraint is None,  # it would run on past the end of a grammar
             "structured_outputs": None if constraint is None else {"grammar": constraint.lark},
-            "logprobs": max(counts, default=None),
-            "echo": request.prompt_logprobs is not None,  # a stream's only way to score the prompt
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
             "stream": True,
@@ -162,23 +186,47 @@ class VLLMDialect(Dialect):
     def reader(self, request: Request) -> Reader:
         return partial(_read, request)
 
+    def _chat(self, request: Request) -> dict[str, Any]:
+        scoring = {"logprobs": True, "top_logprobs": request.logprobs}
+        return _as_chat(self.illustrated(request)) | ({} if request.logprobs is None else scoring)
+
+
+def _completion(request: Request) -> dict[str, Any]:
+    counts = [n for n in (request.logprobs, request.prompt_logprobs) if n is not None]
+    return {
+        "prompt": request.prompt,
+        "logprobs": max(counts, default=None),
+        "echo": request.prompt_logprobs is not None,  # a stream's only way to score the prompt
+    }
+
 
 def _read(request: Request, event: Mapping[str, Any]) -> Progress:
     if not event["choices"]:
         details = event["usage"].get("prompt_tokens_details") or {}
         return Progress(num_cached_tokens=details.get("cached_tokens") or 0)
     (choice,) = event["choices"]
-    if choice["finish_reason"] not in (None, "stop", "length"):
-        raise EngineError(f"it ended the request with {choice['finish_reason']!r}")
-    token_ids, table = tuple(choice["token_ids"]), choice["logprobs"] or {}
+    if (reason := choice.get("finish_reason")) not in (None, "stop", "length"):
+        raise EngineError(f"it ended the request with {reason!r}")
+    token_ids, table = tuple(choice.get("token_ids") or ()), choice.get("logprobs") or {}
+    if request.images:
+        table = _as_table(table.get("content") or ())
     num_rows = len(table.get("tokens", ()))
     num_echoed = max(num_rows - len(token_ids), 0)
     return Progress(
         token_ids,
         scores=_scores(table, range(num_echoed, num_rows), request.logprobs),
         prompt_scores=_scores(table, range(1, num_echoed), request.prompt_logprobs),
-        has_stopped=choice["finish_reason"] == "stop",
+        has_stopped=reason == "stop",
     )
+
+
+def _as_table(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A chat's scores in the shape of a completion's."""
+    return {
+        "tokens": [row["token"] for row in rows],
+        "token_logprobs": [row["logprob"] for row in rows],
+        "top_logprobs": [{t["token"]: t["logprob"] for t in row["top_logprobs"]} for row in rows],
+    }
 
 
 def _scores(table: Mapping[str, Any], rows: range, count: int | None) -> tuple[TokenScore, ...]:

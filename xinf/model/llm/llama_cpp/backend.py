@@ -16,6 +16,7 @@ from xinf.model.backends import Installation, register_backend
 from xinf.model.llm.backend import TokenEngine
 from xinf.model.llm.llama_cpp.dialect import NAME, LlamaCppDialect
 from xinf.model.llm.llama_cpp.tuning import Tuning
+from xinf.model.llm.llama_cpp.vision import LlamaCppVision, choose_projector
 from xinf.model.llm.llama_cpp.vocabulary import GgufVocabulary
 from xinf.model.llm.outside.backend import OutsideBackend, Plan
 from xinf.model.llm.outside.child import Child, Command
@@ -96,8 +97,10 @@ class LlamaCppBackend(OutsideBackend):
             "use_jinja": False,
             "chat_template": "chatml",
         }
+        if projector := choose_projector(plan.path, self.tuning.multimodal_projector):
+            params["mmproj.path"] = str(projector)
         if plan.grant.device_kind == "cpu":
-            params |= {"n_gpu_layers": 0, "no_op_offload": True}
+            params |= {"n_gpu_layers": 0, "no_op_offload": True, "mmproj_use_gpu": False}
         file = plan.address.folder / "params.json"
         file.write_text(json.dumps(params))
         return Command([*_SERVER, str(file)], uses_socket=True)
@@ -115,8 +118,10 @@ class LlamaCppBackend(OutsideBackend):
             f"{props['total_slots']} slots of {plan.context_length} tokens"
         )
         vocab_size, adapters = len(vocabulary.pieces()), tuple(self.options.adapters)
+        sees = props["modalities"]["vision"]
+        vision = LlamaCppVision(child, vocabulary, props["media_marker"]) if sees else None
         info = EngineInfo(
-            plan.context_length, vocab_size, plan.grant.device_kind, summary, adapters
+            plan.context_length, vocab_size, plan.grant.device_kind, summary, adapters, vision
         )
         return LlamaCppDialect(info, vocabulary)
 

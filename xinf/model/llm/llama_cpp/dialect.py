@@ -9,6 +9,7 @@ from typing import Any
 from xinf.engine.engine import EngineInfo
 from xinf.engine.request import Request, SamplingParams, TokenScore
 from xinf.model.llm.llama_cpp.unsent import Speller
+from xinf.model.llm.llama_cpp.vision import FILLER, LlamaCppVision
 from xinf.model.llm.llama_cpp.vocabulary import GgufVocabulary
 from xinf.model.llm.outside.child import Child
 from xinf.model.llm.outside.dialect import Dialect, Progress, Reader, refusal
@@ -44,6 +45,11 @@ class LlamaCppDialect(Dialect):
                 for index, name in enumerate(self.info.adapters)
             ],
         }
+        if request.images:
+            if request.logprobs is not None:  # `_score` needs to send back half a character
+                raise refusal(NAME, "logprobs", "cannot give them for a chat with images")
+            assert isinstance(self.info.vision, LlamaCppVision)
+            body["prompt"] = self.info.vision.as_json(self.illustrated(request))
         if request.logprobs is not None:
             body["n_probs"] = max(request.logprobs, 1)
         if request.constraint is not None:
@@ -170,7 +176,10 @@ def _penalties(request: Request) -> dict[str, Any]:
         raise refusal(NAME, "frequency_penalty", "cannot combine it with repetition_penalty")
     biases = dict(sampling.logit_bias)
     if sampling.presence_penalty or sampling.frequency_penalty:
-        for token_id, count in Counter(request.prompt).items():
+        counts = Counter(request.prompt)
+        if request.images:
+            del counts[FILLER]
+        for token_id, count in counts.items():
             penalty = sampling.presence_penalty + sampling.frequency_penalty * count
             biases[token_id] = biases.get(token_id, 0.0) + penalty
     return {

@@ -56,6 +56,11 @@ class Tuning(BaseModel):
     slot_prompt_similarity: _Share | None = None
     swa_full: bool | None = None
 
+    multimodal_projector: str | None = Field(default=None, exclude=True)  # Xinference's name
+    mmproj_use_gpu: bool | None = None
+    image_min_tokens: Count | None = None
+    image_max_tokens: Count | None = None
+
     rope_scaling_type: Literal["none", "linear", "yarn", "longrope"] | None = None
     rope_freq_base: float | None = None
     rope_freq_scale: float | None = None

@@ -10,6 +10,7 @@ from xinf.engine.request import Request, TokenScore
 from xinf.errors import InvalidRequestError
 from xinf.model.llm.outside.child import Child
 from xinf.model.llm.outside.events import post
+from xinf.model.llm.outside.vision import Illustrated, OutsideVision
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,9 @@ class Dialect(ABC):
     def __init__(self, info: EngineInfo) -> None:
         self.info = info
 
+    def route_for(self, request: Request) -> str:
+        return self.route
+
     @abstractmethod
     def body(self, request: Request) -> Mapping[str, Any]:
         """The JSON to post, or a `refusal`. `max_tokens` is set, and fits in the context.
@@ -51,7 +55,13 @@ class Dialect(ABC):
     ) -> None:
         """One call to the engine. It hangs up if `report` returns true."""
         read = self.reader(request)
-        await post(child, self.route, self.body(request), lambda event: report(read(event)))
+        route = self.route_for(request)
+        await post(child, route, self.body(request), lambda event: report(read(event)))
+
+    def illustrated(self, request: Request) -> Illustrated:
+        """The prompt of a request that has images."""
+        assert isinstance(self.info.vision, OutsideVision)
+        return self.info.vision.prompt_of(request)
 
 
 def refusal(engine: str, param: str, why: str) -> InvalidRequestError:

@@ -71,7 +71,7 @@ class _Reply(asyncio.Protocol):
                 if self._read_events() or self._is_complete:
                     self.ended.set()
             elif self._is_complete:
-                raise EngineError(_message(self._unread.decode(errors="replace")))
+                raise EngineError(message_in(self._unread.decode(errors="replace")))
         except Exception as error:  # noqa: BLE001 - `post` raises it
             self.error = error
             self.ended.set()
@@ -88,13 +88,13 @@ class _Reply(asyncio.Protocol):
                 text = line[5:].decode(errors="replace")
                 event = json.loads(text)
                 if event.get("error"):
-                    raise EngineError(_message(text))
+                    raise EngineError(message_in(text))
                 if self._on_event(event):
                     return True
         return False
 
 
-def _message(text: str) -> str:
+def message_in(text: str) -> str:
     """The sentence in an error, however deep the engine has put it."""
     try:
         found = json.loads(text)

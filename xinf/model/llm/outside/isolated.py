@@ -18,6 +18,7 @@ from pydantic import BaseModel, Field, ValidationError
 from xinf import settings
 from xinf.engine.engine import EngineInfo
 from xinf.engine.request import SamplingParams
+from xinf.engine.vision import Vision
 from xinf.errors import InvalidRequestError, LaunchError
 from xinf.model.backends import Installation
 from xinf.model.environments import (
@@ -193,7 +194,7 @@ class IsolatedBackend(OutsideBackend):
             adapters.append(Adapter(label, str(folder), rank))
         return adapters
 
-    def describe(self, plan: Plan, context_length: int) -> EngineInfo:
+    def describe(self, plan: Plan, context_length: int, vision: Vision | None = None) -> EngineInfo:
         version = self.environment.version(self.package)
         return EngineInfo(
             context_length=min(context_length, plan.context_length),
@@ -201,6 +202,7 @@ class IsolatedBackend(OutsideBackend):
             device=plan.grant.device_kind,
             summary=f"{self.name} {version}",
             adapters=tuple(self.options.adapters),
+            vision=vision,
         )
 
 
