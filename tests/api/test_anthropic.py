@@ -199,6 +199,7 @@ def user(*blocks):
     return {"messages": [{"role": "user", "content": list(blocks)}]}
 
 
+USE = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 
 
@@ -209,6 +210,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
         (user(IMAGE), "messages[0].content[0].type: 'image' is not supported"),
         (user({"type": "tool_result", "tool_use_id": "1", "content": [IMAGE]}), "'image' is not"),
         (user({"type": "thinking", "thinking": "?"}), "messages[0].content: a thinking block"),
+        ({"messages": [*ASK, {"role": "assistant", "content": [USE]}]}, "its tool_result"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
         ({"tool_choice": {"type": "tool", "name": "nothing"}}, "tool_choice"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "edits[0].type"),

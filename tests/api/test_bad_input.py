@@ -82,6 +82,10 @@ def user(content, **fields):
         ({"structured_outputs": {"grammar": "root ::= 'a'"}}, "structured_outputs.grammar"),
         ({"chat_template_kwargs": "[]"}, "chat_template_kwargs"),
         ({"continue_final_message": True}, "continue_final_message"),
+        (
+            user("Hi", role="assistant", tool_calls=[CALL]) | {"continue_final_message": True},
+            "continue_final_message",
+        ),
         ({"add_generation_prompt": False}, "add_generation_prompt"),
         ({"reasoning_effort": "heroic"}, "reasoning_effort"),
         ({"temprature": 0}, "temprature"),
@@ -107,7 +111,7 @@ def test_a_bad_chat_field_is_named(smol, change, param):
         {"best_of": 2},
         {"suffix": "."},
     ],
-    ids=str,
+    ids=lambda change: str(change)[:40],
 )
 def test_a_bad_completion_field_is_named(smol, change):
     assert [refusal(smol.post("/v1/completions", COMPLETION | change))["param"]] == list(change)

@@ -68,10 +68,10 @@ def fuzz(server, folder, *options):
 
 def test_no_made_up_request_gets_a_500(sealed, tmp_path):
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
-    # The others come second, since they can end the model.
     inference = "^/v1/(chat|completions|responses|messages|tokenize|detokenize)"
     fuzz(sealed, tmp_path, "--include-path-regex", inference, "--max-examples", "25")
     finished = re.findall(r"^xinf_requests_total\S+ (\S+)$", sealed.get("/metrics").text, re.M)
     assert sum(map(float, finished)) > 0
+    assert sealed.delete("/v1/models/scripted").ok  # or it could be scaled to many processes
     fuzz(sealed, tmp_path, "--exclude-path-regex", inference, "--max-examples", "10")
     assert "Traceback" not in sealed.log

@@ -264,8 +264,11 @@ class ChatFields(Body):
             raise self.fault(
                 "add_generation_prompt", "it should be the opposite of continue_final_message"
             )
-        if self.continue_final_message and self.messages and self.messages[-1].role != "assistant":
-            raise self.fault("continue_final_message", "the last message should be an assistant's")
+        if self.continue_final_message and self.messages:
+            last = self.messages[-1]
+            if last.role != "assistant" or last.tool_calls:
+                advice = "the last message should be an assistant's, with no tool calls"
+                raise self.fault("continue_final_message", advice)
         return self
 
 

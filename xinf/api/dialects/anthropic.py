@@ -62,6 +62,11 @@ def _chat(body: wire.CountRequest) -> Chat:
     for index, turn in enumerate(body.messages):
         messages += _messages(turn, f"messages[{index}]")
     conversation = chats.with_named_results(chats.with_turns_joined(messages))
+    if conversation[-1].tool_calls:
+        raise InvalidRequestError(
+            "messages: the last has a tool_use block. Add a user message with its tool_result.",
+            param="messages",
+        )
     for edit in body.context_management.edits:
         if isinstance(edit.keep, wire.ThinkingTurns):
             conversation = _with_latest_thinking(conversation, edit.keep.value)
