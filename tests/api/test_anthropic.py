@@ -200,15 +200,15 @@ def user(*blocks):
 
 
 USE = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
-IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+STORED = {"type": "image", "source": {"type": "file", "file_id": "1"}}
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"max_tokens": None}, "max_tokens: field required"),
-        (user(IMAGE), "messages[0].content[0].type: 'image' is not supported"),
-        (user({"type": "tool_result", "tool_use_id": "1", "content": [IMAGE]}), "'image' is not"),
+        (user(STORED), "messages[0].content[0].source.type: 'file' is not supported"),
+        (user({"type": "tool_result", "tool_use_id": "1", "content": [STORED]}), "'file' is not"),
         (user({"type": "thinking", "thinking": "?"}), "messages[0].content: a thinking block"),
         ({"messages": [*ASK, {"role": "assistant", "content": [USE]}]}, "its tool_result"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),

@@ -12,6 +12,7 @@ from tests.api.shapes import ASK, PAINT, Paint
 from xinf.api.keyring import Caller
 from xinf.api.response_store import ResponseStore, StoredResponse
 from xinf.errors import NotFoundError
+from xinf.model.llm.chat import Image, Message
 
 FUNCTIONS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
@@ -214,8 +215,8 @@ def test_a_response_can_be_read_until_it_is_deleted(server, client, scripted):
         ({"input": "word " * 1000}, "input"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0].type"),
         (
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
-            "input[0].content[0].type",
+            {"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "1"}]}]},
+            "input[0].content[0].file_id",
         ),
         ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id"),
         ({"tools": [{"type": "local_shell"}]}, "tools[0].type"),
@@ -253,3 +254,11 @@ def test_a_full_store_drops_the_least_used_of_the_key_that_holds_most(limit):
         store.put(owner, response_id, StoredResponse({"id": response_id, "text": "x" * 10_000}, ()))
         held(store, ANN, "a")
     assert (held(store, ANN, "abcdez"), held(store, BOB, "abcdez")) == ("ade", "z")
+
+
+def test_images_count_towards_the_stores_bytes_and_too_many_push_nothing_out():
+    store = ResponseStore(max_bytes=25_000)
+    for response_id, size in zip("abcd", (10_000, 10_000, 10_000, 30_000), strict=True):
+        message = Message("user", "", images=(Image("x" * size, "input"),))
+        store.put(ANN, response_id, StoredResponse({}, (message,)))
+    assert held(store, ANN, "abcd") == "bc"

@@ -31,7 +31,10 @@ class ResponseStore:
         self._bytes: Counter[Caller] = Counter()
 
     def put(self, owner: Caller, response_id: str, response: StoredResponse) -> None:
-        self._add(owner, response_id, pickle.dumps(response))
+        data = pickle.dumps(response)
+        if len(data) > self._max_bytes:  # a conversation's images add up, and nothing makes room
+            return
+        self._add(owner, response_id, data)
         for used, limit in ((self._entries, self._max_entries), (self._bytes, self._max_bytes)):
             while used.total() > limit:
                 [(largest, _)] = used.most_common(1)

@@ -44,6 +44,26 @@ Texts = Annotated[
 ]
 
 
+class Base64Source(Body):
+    type: Literal["base64"]
+    media_type: Label
+    data: str
+
+
+class UrlSource(Body):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(_Cacheable):
+    type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource, ByType()]
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "transformations": ({}, {"oversized_image": "downsize"})
+    }
+
+
 class ThinkingBlock(_Cacheable):
     type: Literal["thinking"]
     thinking: str
@@ -70,18 +90,23 @@ class ToolReference(_Cacheable):
     tool_name: ToolName
 
 
+ResultPart = TextBlock | ImageBlock | ToolReference
+
+
 class ToolResultBlock(_Cacheable):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
-        list[Annotated[TextBlock | ToolReference, ByType()]],
+        list[Annotated[ResultPart, ByType()]],
         _FEW,
-        BeforeValidator(text_as_part, json_schema_input_type=str | list[TextBlock | ToolReference]),
+        BeforeValidator(text_as_part, json_schema_input_type=str | list[ResultPart]),
     ] = Field(default=[])
     is_error: bool = False
 
 
-Block = TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock
+Block = (
+    TextBlock | ImageBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock
+)
 
 
 class Turn(Body):

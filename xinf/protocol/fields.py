@@ -57,6 +57,7 @@ Stops = Annotated[
     BeforeValidator(listed, json_schema_input_type=str | list[str]),
 ]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Detail = Literal["auto", "low", "high", "original"]
 ToolName = Annotated[str, Field(max_length=128, pattern=r"^[\w.-]+$")]
 JsonObject = Annotated[dict[str, Any], AfterValidator(_check_numbers)]
 Schema = Annotated[dict[str, Any], AfterValidator(_check_schema)]

@@ -20,6 +20,7 @@ from xinf.protocol.fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Count,
+    Detail,
     Effort,
     Inert,
     JsonObject,
@@ -163,6 +164,24 @@ class TextPart(Body):
     prompt_cache_breakpoint: Inert = None
 
 
+class ImageUrl(Body):
+    url: str
+    detail: Detail = "auto"
+
+
+def _url_as_object(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: Annotated[
+        ImageUrl, BeforeValidator(_url_as_object, json_schema_input_type=str | ImageUrl)
+    ]
+    cache_control: Inert = None
+    prompt_cache_breakpoint: Inert = None
+
+
 class CalledFunction(Body):
     name: str
     arguments: str
@@ -179,9 +198,9 @@ class PastCall(Body):
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[Annotated[TextPart, ByType()]],
+        list[Annotated[TextPart | ImagePart, ByType()]],
         Field(max_length=MAX_CONTENT_PARTS, fail_fast=True),
-        BeforeValidator(text_as_part, json_schema_input_type=str | list[TextPart]),
+        BeforeValidator(text_as_part, json_schema_input_type=str | list[TextPart | ImagePart]),
     ] = Field(default=[])  # only an assistant may leave it out
     name: Label | None = None
     reasoning_content: str = ""

@@ -12,6 +12,7 @@ from xinf.protocol.fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Count,
+    Detail,
     Effort,
     Inert,
     Label,
@@ -33,12 +34,26 @@ class TextPart(Body):
     prompt_cache_breakpoint: Inert = None
 
 
-Content = Annotated[
+class ImagePart(Body):
+    type: Literal["input_image"]
+    image_url: str
+    detail: Detail = "auto"
+    prompt_cache_breakpoint: Inert = None
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"file_id": ()}
+
+
+_FEW = Field(max_length=MAX_CONTENT_PARTS, fail_fast=True)
+_text_as_part = partial(text_as_part, kind="input_text")
+Texts = Annotated[
     list[Annotated[TextPart, ByType()]],
-    Field(max_length=MAX_CONTENT_PARTS, fail_fast=True),
-    BeforeValidator(
-        partial(text_as_part, kind="input_text"), json_schema_input_type=str | list[TextPart]
-    ),
+    _FEW,
+    BeforeValidator(_text_as_part, json_schema_input_type=str | list[TextPart]),
+]
+Content = Annotated[
+    list[Annotated[TextPart | ImagePart, ByType()]],
+    _FEW,
+    BeforeValidator(_text_as_part, json_schema_input_type=str | list[TextPart | ImagePart]),
 ]
 
 
@@ -56,8 +71,8 @@ class MessageItem(_Item):
 
 class ReasoningItem(_Item):
     type: Literal["reasoning"]
-    content: Content = Field(default=[])
-    summary: Content = Field(default=[])  # read if there is no content
+    content: Texts = Field(default=[])
+    summary: Texts = Field(default=[])  # read if there is no content
     encrypted_content: Inert = None  # another server's: xinf sends its reasoning in the clear
 
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
 
 from fastapi import APIRouter, Response
 
@@ -12,10 +11,10 @@ from xinf.api.dialects import chats
 from xinf.api.dialects.anthropic_reply import MessageReply, thinking_of
 from xinf.api.ledger import Entry
 from xinf.api.replies import REPLIES, GenerationResponse
-from xinf.api.routing import Calling, Cluster, GuardedRoute
+from xinf.api.routing import Calling, Cluster, GuardedRoute, body_limit
 from xinf.engine.request import SamplingParams
 from xinf.errors import InvalidRequestError
-from xinf.model.llm.chat import Chat, Message, Tool, ToolCall
+from xinf.model.llm.chat import Chat, Image, Message, Tool, ToolCall
 from xinf.model.llm.generation import GenerationRequest, JsonSchema, OutputFormat
 from xinf.protocol import anthropic as wire
 
@@ -28,6 +27,7 @@ _CHOICES: dict[str, chats.ToolChoice] = {"auto": "auto", "any": "required", "non
 
 @router.post("", responses=REPLIES)
 @allow(Access.INFERENCE)
+@body_limit(chats.MAX_BODY_BYTES)
 async def create_message(body: wire.MessageRequest, caller: Calling) -> Response:
     reply = MessageReply(body)
     request = GenerationRequest(
@@ -44,6 +44,7 @@ async def create_message(body: wire.MessageRequest, caller: Calling) -> Response
 
 @router.post("/count_tokens")
 @allow(Access.INFERENCE)
+@body_limit(chats.MAX_BODY_BYTES)
 async def count_tokens(body: wire.CountRequest, cluster: Cluster) -> wire.TokenCount:
     return wire.TokenCount(input_tokens=len(await cluster.tokenize(body.model, _chat(body))))
 
@@ -103,23 +104,28 @@ def _tool(tool: wire.ClientTool) -> Tool:
 
 
 def _messages(turn: wire.Turn, path: str) -> Iterator[Message]:
-    """One for each block, but one for each run of text."""
+    """One for each block, but one for each run of text and images."""
     if not turn.content:
         yield Message(turn.role, "")
-    for kind, run in groupby(turn.content, key=lambda block: block.type):
-        if kind != "text" and turn.role != ("user" if kind == "tool_result" else "assistant"):
+    parts: list[str | Image] = []
+    for at, block in enumerate(turn.content):
+        if isinstance(block, wire.TextBlock | wire.ImageBlock):
+            parts.append(_part(block, f"{path}.content[{at}]"))
+            continue
+        if turn.role != ("user" if block.type == "tool_result" else "assistant"):
             raise InvalidRequestError(
-                f"{path}.content: a {kind} block cannot be in a message of role {turn.role}.",
+                f"{path}.content: a {block.type} block cannot be in a message of role {turn.role}.",
                 param=f"{path}.content",
             )
-        blocks = list(run)
-        if texts := [block.text for block in blocks if isinstance(block, wire.TextBlock)]:
-            yield Message(turn.role, "".join(texts))
-        else:
-            yield from map(_message, blocks)
+        if parts:
+            yield chats.saying(Message(turn.role, ""), parts)
+            parts = []
+        yield _message(block, f"{path}.content[{at}]")
+    if parts:
+        yield chats.saying(Message(turn.role, ""), parts)
 
 
-def _message(block: wire.Block) -> Message:
+def _message(block: wire.Block, path: str) -> Message:
     match block:
         case wire.ThinkingBlock():
             return Message("assistant", "", reasoning=thinking_of(block))
@@ -127,14 +133,21 @@ def _message(block: wire.Block) -> Message:
             call = ToolCall(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
             return Message("assistant", "", tool_calls=(call,))
         case wire.ToolResultBlock():
-            text = "".join(
-                part.text if part.type == "text" else f"The tool {part.tool_name} is loaded.\n"
-                for part in block.content
-            )
+            parts = (_part(part, f"{path}.content[{at}]") for at, part in enumerate(block.content))
             # Templates have no flag for a failure, so the model is told in words.
-            said = f"Error: {text}" if block.is_error else text
-            return Message("tool", said, tool_call_id=block.tool_use_id)
+            opening = "Error: " if block.is_error else ""
+            return Message("tool", "", tool_call_id=block.tool_use_id).with_parts([opening, *parts])
     return Message("assistant", "")
+
+
+def _part(part: wire.ResultPart, path: str) -> str | Image:
+    if isinstance(part, wire.TextBlock):
+        return part.text
+    if isinstance(part, wire.ToolReference):
+        return f"The tool {part.tool_name} is loaded.\n"
+    source = part.source
+    url = source.url if source.type == "url" else f"data:;base64,{source.data}"
+    return chats.image(url, f"{path}.source")
 
 
 def _with_latest_thinking(messages: Sequence[Message], keep: int) -> tuple[Message, ...]:

@@ -6,7 +6,10 @@ from itertools import groupby
 from typing import Any, Literal
 
 from xinf.errors import InvalidRequestError
-from xinf.model.llm.chat import Message, Tool
+from xinf.model.llm.chat import Image, Message, Tool
+from xinf.protocol.fields import Detail
+
+MAX_BODY_BYTES = 32 * 2**20  # with room for images
 
 ToolChoice = Literal["auto", "none", "required"] | Tool
 
@@ -30,6 +33,22 @@ def thinking_variables(enabled: bool | None, effort: str | None) -> dict[str, An
     return {name: value for name, value in variables.items() if value is not None}
 
 
+def image(url: str, param: str, detail: Detail = "auto") -> Image:
+    return Image(url, param, "high" if detail == "original" else detail)
+
+
+def saying(message: Message, parts: Iterable[str | Image]) -> Message:
+    message = message.with_parts(parts)
+    if message.images and message.role not in ("user", "tool"):
+        param = message.images[0].param
+        raise InvalidRequestError(
+            f"{param}: an image can be in a user's message or a tool's result, and this message "
+            f"has the role {message.role}.",
+            param=param,
+        )
+    return message
+
+
 def with_turns_joined(messages: Iterable[Message]) -> Iterator[Message]:
     """Agents send a turn in many pieces, and most templates expect the roles to alternate."""
     for role, group in groupby(messages, key=lambda message: message.role):
@@ -39,10 +58,16 @@ def with_turns_joined(messages: Iterable[Message]) -> Iterator[Message]:
         else:
             yield Message(
                 role,
-                paragraphs(message.content for message in run),
+                "",
                 reasoning=paragraphs(message.reasoning for message in run),
                 tool_calls=tuple(call for message in run for call in message.tool_calls),
-            )
+            ).with_parts(_as_paragraphs(run))
+
+
+def _as_paragraphs(messages: Iterable[Message]) -> Iterator[str | Image]:
+    for index, message in enumerate(m for m in messages if m.content or m.images):
+        yield "\n\n" if index else ""
+        yield from message.parts
 
 
 def paragraphs(texts: Iterable[str]) -> str:

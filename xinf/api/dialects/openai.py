@@ -10,10 +10,10 @@ from xinf.api.dialects import chats
 from xinf.api.dialects.openai_reply import ChatReply, CompletionReply
 from xinf.api.ledger import Entry
 from xinf.api.replies import REPLIES, GenerationResponse
-from xinf.api.routing import Calling, Cluster, GuardedRoute
+from xinf.api.routing import Calling, Cluster, GuardedRoute, body_limit
 from xinf.engine.request import SamplingParams
 from xinf.errors import InvalidRequestError
-from xinf.model.llm.chat import Chat, Message, Tool, ToolCall
+from xinf.model.llm.chat import Chat, Image, Message, Tool, ToolCall
 from xinf.model.llm.generation import (
     GenerationRequest,
     JsonSchema,
@@ -29,6 +29,7 @@ router = APIRouter(route_class=GuardedRoute)
 
 @router.post("/v1/chat/completions", responses=REPLIES)
 @allow(Access.INFERENCE)
+@body_limit(chats.MAX_BODY_BYTES)
 async def create_chat_completion(body: wire.ChatRequest, caller: Calling) -> Response:
     reply = ChatReply(body, body.n)
     request = replace(
@@ -50,6 +51,7 @@ async def create_completion(body: wire.CompletionRequest, caller: Calling) -> Re
 @router.post("/tokenize", include_in_schema=False)  # where vLLM has it
 @router.post("/v1/tokenize")
 @allow(Access.INFERENCE)
+@body_limit(chats.MAX_BODY_BYTES)
 async def tokenize(body: wire.TokenizeRequest, cluster: Cluster) -> wire.Tokenized:
     prompt = _chat(body) if body.prompt is None else body.prompt
     tokens = await cluster.tokenize(body.model, prompt, body.add_special_tokens)
@@ -129,8 +131,9 @@ def _chat(body: wire.ChatFields) -> Chat:
         case word:
             choice = word
     thinking = chats.thinking_variables(body.enable_thinking, body.reasoning_effort)
+    messages = (_message(each, f"messages[{index}]") for index, each in enumerate(body.messages))
     return Chat(
-        chats.with_named_results(map(_message, body.messages)),
+        chats.with_named_results(messages),
         tools,
         choice,
         body.parallel_tool_calls,
@@ -139,10 +142,10 @@ def _chat(body: wire.ChatFields) -> Chat:
     )
 
 
-def _message(message: wire.ChatMessage) -> Message:
-    return Message(
+def _message(message: wire.ChatMessage, path: str) -> Message:
+    bare = Message(
         role="system" if message.role == "developer" else message.role,
-        content="".join(part.text for part in message.content),
+        content="",
         name=message.name,
         reasoning=message.reasoning_content or message.reasoning,
         tool_calls=tuple(
@@ -151,3 +154,11 @@ def _message(message: wire.ChatMessage) -> Message:
         ),
         tool_call_id=message.tool_call_id,
     )
+    parts = (_part(part, f"{path}.content[{at}]") for at, part in enumerate(message.content))
+    return chats.saying(bare, parts)
+
+
+def _part(part: wire.TextPart | wire.ImagePart, path: str) -> str | Image:
+    if isinstance(part, wire.TextPart):
+        return part.text
+    return chats.image(part.image_url.url, f"{path}.image_url", part.image_url.detail)

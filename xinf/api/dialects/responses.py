@@ -1,5 +1,8 @@
 """OpenAI's Responses API."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from fastapi import APIRouter, Response
 from pydantic import TypeAdapter
 
@@ -11,10 +14,10 @@ from xinf.api.keyring import Caller
 from xinf.api.ledger import Entry
 from xinf.api.replies import REPLIES, GenerationResponse, Json
 from xinf.api.response_store import ResponseStore, StoredResponse
-from xinf.api.routing import Calling, GuardedRoute, Server
+from xinf.api.routing import Calling, GuardedRoute, Server, body_limit
 from xinf.engine.request import SamplingParams
 from xinf.errors import InvalidRequestError, NotFoundError
-from xinf.model.llm.chat import Chat, Message, Tool
+from xinf.model.llm.chat import Chat, Image, Message, Tool
 from xinf.model.llm.generation import GenerationRequest, JsonSchema, OutputFormat
 from xinf.protocol import responses as wire
 
@@ -25,8 +28,9 @@ _ITEMS = TypeAdapter(list[wire.Item])
 
 @router.post("", responses=REPLIES)
 @allow(Access.INFERENCE)
+@body_limit(chats.MAX_BODY_BYTES)
 async def create_response(body: wire.ResponseRequest, server: Server, caller: Calling) -> Response:
-    conversation = (*_history(body, server.responses, caller), *map(_message, body.input))
+    conversation = (*_history(body, server.responses, caller), *_messages(body.input))
     if not conversation:
         raise InvalidRequestError("input: send a string, or at least one item.", param="input")
 
@@ -81,22 +85,40 @@ def _history(
         raise NotFoundError(
             error.message, param="previous_response_id", code="previous_response_not_found"
         ) from None
-    return (*previous.conversation, *map(_message, _ITEMS.validate_python(previous.body["output"])))
+    output = _messages(_ITEMS.validate_python(previous.body["output"]))
+    return (*map(_as_history, previous.conversation), *output)
 
 
-def _message(item: wire.Item) -> Message:
+def _as_history(message: Message) -> Message:
+    """The field that an image came in is not one of this request's."""
+    images = (replace(image, param="previous_response_id") for image in message.images)
+    return replace(message, images=tuple(images))
+
+
+def _messages(items: list[wire.Item]) -> Iterator[Message]:
+    return (_message(item, f"input[{index}]") for index, item in enumerate(items))
+
+
+def _message(item: wire.Item, path: str) -> Message:
     match item:
         case wire.MessageItem():
-            return Message("system" if item.role == "developer" else item.role, _text(item.content))
+            bare = Message("system" if item.role == "developer" else item.role, "")
+            return chats.saying(bare, _parts(item.content, f"{path}.content"))
         case wire.ReasoningItem():
-            return Message("assistant", "", reasoning=_text(item.content or item.summary))
+            thought = "".join(part.text for part in item.content or item.summary)
+            return Message("assistant", "", reasoning=thought)
         case wire.OutputItem():
-            return Message("tool", _text(item.output), tool_call_id=item.call_id)
+            bare = Message("tool", "", tool_call_id=item.call_id)
+            return chats.saying(bare, _parts(item.output, f"{path}.output"))
     return Message("assistant", "", tool_calls=(past_call(item),))
 
 
-def _text(parts: list[wire.TextPart]) -> str:
-    return "".join(part.text for part in parts)
+def _parts(parts: list[wire.TextPart | wire.ImagePart], path: str) -> Iterator[str | Image]:
+    for at, part in enumerate(parts):
+        if isinstance(part, wire.TextPart):
+            yield part.text
+        else:
+            yield chats.image(part.image_url, f"{path}[{at}].image_url", part.detail)
 
 
 def _chat(

@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from xinf.engine.engine import EngineStats
 from xinf.engine.request import Output, check_token_ids
@@ -23,8 +22,6 @@ from xinf.model.llm.tokenizer import Tokenizer
 from xinf.model.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 class LanguageModel:
@@ -50,13 +47,9 @@ class LanguageModel:
 
     async def submit(self, request: GenerationRequest, sink: Sink) -> None:
         """Returns once all its choices are admitted. If it raises, the sink hears nothing."""
-
-        def plan(first: Prompt) -> list[Choice]:  # a chat is always its request's only prompt
-            return self._planner.plan(replace(request, prompts=(first, *request.prompts[1:])))
-
         self._planning.add(request.id)
         try:
-            choices = await self._off_the_loop(plan, request.prompts[0])
+            choices = await self._plan(request)
             if request.id not in self._planning:
                 sink.end(request.id, Ending("abort"))
                 return
@@ -71,12 +64,10 @@ class LanguageModel:
         self._live.update((choice.request.id, (answer, choice)) for choice in choices)
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool) -> tuple[int, ...]:
-        def encode(prompt: Prompt) -> tuple[int, ...]:
-            return self._tokenizer.encode(
-                prompt, self._engine.info.context_length, add_special_tokens
-            )
-
-        return await self._off_the_loop(encode, prompt)
+        encode, context_length = self._tokenizer.encode, self._engine.info.context_length
+        if isinstance(prompt, Chat) and prompt.images:
+            return await self._intake.run(prompt, lambda chat: encode(chat, context_length))
+        return await asyncio.to_thread(encode, prompt, context_length, add_special_tokens)
 
     async def detokenize(self, token_ids: tuple[int, ...]) -> str:
         def spell() -> str:
@@ -95,10 +86,12 @@ class LanguageModel:
     def stats(self) -> EngineStats:
         return self._engine.stats()
 
-    async def _off_the_loop(self, work: Callable[[Prompt], T], prompt: Prompt) -> T:
-        if isinstance(prompt, Chat) and prompt.images:
-            return await self._intake.run(prompt, work)
-        return await asyncio.to_thread(work, prompt)
+    async def _plan(self, request: GenerationRequest) -> list[Choice]:
+        plan = self._planner.plan
+        match request.prompts:
+            case [Chat() as chat] if chat.images:
+                return await self._intake.run(chat, lambda c: plan(replace(request, prompts=(c,))))
+        return await asyncio.to_thread(plan, request)
 
     def _admit(self, choices: Sequence[Choice]) -> None:
         """All or nothing."""
