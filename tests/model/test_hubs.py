@@ -13,6 +13,7 @@ from tests.model.ggufs import write_gguf
 from xinf.errors import ConflictError, InvalidRequestError, LaunchError
 from xinf.model.cache import list_cached, remove_cached, repo_folder
 from xinf.model.download import fetch, survey
+from xinf.model.local import find_projector
 from xinf.model.spec import HubRepo
 
 USUAL = "chat-Q4_K_M.gguf"
@@ -77,6 +78,17 @@ def test_a_gguf_is_surveyed_downloaded_listed_and_deleted_by_itself(hub, name, p
     assert (blob.exists(), usual.exists()) == (False, True)
     remove_cached(f"{prefix}acme/chat", {}, dry_run=False)
     assert not repo_folder(large).exists()
+
+
+def test_a_projector_comes_with_the_first_quantization_and_goes_with_the_last(hub, tmp_path):
+    hub.files["mmproj-F16.gguf"] = write_gguf(tmp_path / "hub" / "mmproj-F16.gguf")
+    large, usual = (download(HubRepo("acme/chat", gguf=each)) for each in ("f16", USUAL))
+    assert [file for file, _ in hub.transfers] == ["mmproj-F16.gguf", *PARTS, USUAL]
+    projector = usual.with_name("mmproj-F16.gguf")
+    assert find_projector(large) == find_projector(usual) == projector
+    for name, is_kept in ((USUAL, True), (PARTS[0], False)):
+        remove_cached(f"acme/chat/{name}", {}, dry_run=False)
+        assert projector.exists() == is_kept
 
 
 def test_deleting_reaches_nothing_outside_the_cache(hub, tmp_path):

@@ -90,7 +90,7 @@ def remove_cached(version: str, launched: Mapping[str, HubRepo | Path], dry_run:
                 f"{version} is used by {', '.join(map(repr, users))}. Terminate that first.",
                 param="model_version",
             )
-        paths = repo.parts(gguf) if gguf else [repo.folder]
+        paths = repo.own_files(gguf) if gguf else [repo.folder]
         if not dry_run:
             repo.delete(gguf)
         return list(map(str, paths))
@@ -117,6 +117,13 @@ class _Repo:
     def parts(self, gguf: str) -> list[Path]:
         paths = (each / part for each in self.snapshots() for part in files.gguf_parts(gguf))
         return [path for path in paths if path.exists()]
+
+    def own_files(self, gguf: str) -> list[Path]:
+        """Quantizations share a vision projector, so it goes with the last of them."""
+        if self.gguf_models() != [gguf]:
+            return self.parts(gguf)
+        every = (each / name for each in self.snapshots() for name in list_files(each))
+        return [*self.parts(gguf), *(path for path in every if files.is_projector(path.name))]
 
     def entries(self) -> Iterator[CachedModel]:
         rest = bytes_under(self.folder)
@@ -148,7 +155,7 @@ class _Repo:
         return False
 
     def delete(self, gguf: str | None) -> None:
-        paths = self.parts(gguf) if gguf else list(self.folder.glob("snapshots/**/*"))
+        paths = self.own_files(gguf) if gguf else list(self.folder.glob("snapshots/**/*"))
         try:
             if self.hub == "huggingface":
                 _delete_with_blobs(paths)

@@ -28,6 +28,10 @@ def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
+def is_projector(name: str) -> bool:
+    return is_gguf(name) and "mmproj" in name.lower()
+
+
 def is_gguf_quantization(word: str) -> bool:
     return bool(_QUANTIZATION.fullmatch(word))
 
@@ -59,7 +63,7 @@ def gguf_models(names: Iterable[str]) -> list[str]:
 def projector_for(model: str, names: Collection[str]) -> str | None:
     """The file that lets a GGUF model see images. Among several models, only its namesake."""
     own = _base_name(model)
-    found = [name for name in names if is_gguf(name) and "mmproj" in name.lower()]
+    found = [name for name in names if is_projector(name)]
     found = [name for name in found if name.rpartition("/")[0] in ("", model.rpartition("/")[0])]
     named = [name for name in found if _base_name(name) == own]
     is_alone = all(_base_name(other) == own for other in gguf_models(names))
