@@ -260,5 +260,5 @@ def test_images_count_towards_the_stores_bytes_and_too_many_push_nothing_out():
     store = ResponseStore(max_bytes=25_000)
     for response_id, size in zip("abcd", (10_000, 10_000, 10_000, 30_000), strict=True):
         message = Message("user", "", images=(Image("x" * size, "input"),))
-        store.put(ANN, response_id, StoredResponse({}, (message,)))
+        store.put(ANN, response_id, StoredResponse({"id": response_id}, (message,)))
     assert held(store, ANN, "abcd") == "bc"
