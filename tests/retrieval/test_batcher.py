@@ -88,6 +88,16 @@ def test_a_large_request_does_not_hold_up_a_small_one(length, steps):
     assert 0 < large.prompt_tokens <= 150
 
 
+def test_a_job_whose_result_cannot_be_made_fails_again_alone_and_the_others_finish():
+    model = Shouter()
+    bad, good = BatchJob(["a"], [1], None, lambda *_: 1 / 0), model.prepare(Shout(("b",)))
+    for jobs in ([bad, good], [bad]):
+        with pytest.raises(ZeroDivisionError):
+            model.step(jobs)
+    model.step([good])
+    assert good.result == ["B"]
+
+
 def test_a_task_that_breaks_the_model_fails_alone(running):
     model, runner, collect = running
     model.may_run.clear()

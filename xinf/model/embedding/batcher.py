@@ -56,6 +56,9 @@ class Batcher:
             ):
                 self._run(rows[start : start + size], style)
                 start += size
+        for job in jobs:
+            if not job.pending:
+                job.result = job.finish(job.outputs, job.prompt_tokens)
 
     def _take(self, jobs: Sequence[BatchJob]) -> list[_Row]:
         """An input from each job in turn, so that a small request never waits for a large one."""
@@ -81,8 +84,6 @@ class Batcher:
             job.outputs[row.index] = output
             job.prompt_tokens += count
             job.pending.remove(row.index)
-        for job in {row.job for row in rows if not row.job.pending}:
-            job.result = job.finish(job.outputs, job.prompt_tokens)
 
 
 def pass_sizes(lengths: Sequence[int], max_tokens: int, pass_tokens: int) -> list[int]:
