@@ -11,6 +11,7 @@ from benchmarks.weights import checkpoint, f16_gguf
 from tests.contract.engines import chosen_engines
 from tests.contract.launched import Launched
 from tests.pictures import SMOLVLM, asking, disc, saved
+from tests.servers import wait_until
 
 ENGINES = [engine.name for engine in chosen_engines() if engine.has_child]
 pytestmark = pytest.mark.skipif(
@@ -41,10 +42,18 @@ def engine(request):
 def model(engine, server, folder):
     options = {"model_engine": engine, "context_length": 512, "max_num_seqs": 2}
     if engine == "llama.cpp":
-        projector = f16_gguf(folder, projector=True)
-        uid = server.launch(f16_gguf(folder), multimodal_projector=str(projector), **options)
+        projector = str(f16_gguf(folder, projector=True))
+        options |= {"model_name": str(f16_gguf(folder)), "multimodal_projector": projector}
     else:
-        uid = server.launch(folder, dtype="float32", **options)
+        options |= {"model_name": str(folder), "dtype": "float32"}
+    uid = server.post("/v1/models?wait_ready=false", options).json()["model_uid"]
+
+    def is_ready():  # on a busy CPU, a start outlasts the timeout of one call
+        progress = server.get(f"/v1/models/{uid}/progress").json()
+        assert not progress["error"], progress["error"]
+        return progress["stage"] == "ready"
+
+    wait_until(is_ready, f"{engine} is ready", timeout=580)
     with server.openai() as client:
         yield Launched(server, client, uid)
     server.delete(f"/v1/models/{uid}")
