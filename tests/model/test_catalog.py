@@ -176,7 +176,7 @@ def test_a_file_registers_however_it_was_saved(server, tmp_path, encoding):
 def test_the_commands_list_and_remove_a_family_and_name_a_files_fault(server, tmp_path):
     output("register", "-f", "-", "--persist", "-e", server.url, stdin=json.dumps(family()))
     rows = [line.split() for line in output("registrations", "-e", server.url).splitlines()]
-    assert ["house", "registered", "generate,chat", "0.135", "pytorch"] in rows
+    assert ["house", "LLM", "registered", "generate,chat", "0.135", "pytorch"] in rows
     output("unregister", "-n", "house", "-e", server.url)
     assert server.get("/v1/model_registrations/LLM/house").status_code == 404
 

@@ -47,12 +47,12 @@ def models(server):
     assert server.post("/v1/model_registrations/embedding", {"model": json.dumps(FAMILY)}).ok
     with ThreadPoolExecutor() as pool:
         launches = [
-            pool.submit(server.launch, "house-embedder", model_uid="mini"),
-            pool.submit(server.launch, MARCO, model_uid="marco"),
+            pool.submit(server.launch, "house-embedder", model_uid="house"),
+            pool.submit(server.launch, MARCO, model_uid="ranker"),
         ]
-        assert [launch.result() for launch in launches] == ["mini", "marco"]
+        assert [launch.result() for launch in launches] == ["house", "ranker"]
     yield server
-    for path in ("models/mini", "models/marco", "model_registrations/embedding/house-embedder"):
+    for path in ("models/house", "models/ranker", "model_registrations/embedding/house-embedder"):
         assert server.delete(f"/v1/{path}").ok
 
 
@@ -70,7 +70,7 @@ def stock_scores():
 
 
 def embed(server, texts, **fields):
-    return server.post("/v1/embeddings", {"model": "mini", "input": texts, **fields})
+    return server.post("/v1/embeddings", {"model": "house", "input": texts, **fields})
 
 
 def vectors(reply):
@@ -79,7 +79,7 @@ def vectors(reply):
 
 
 def rerank(server, path="/v1/rerank", **fields):
-    return server.post(path, {"model": "marco", "query": QUERY, "documents": DOCUMENTS, **fields})
+    return server.post(path, {"model": "ranker", "query": QUERY, "documents": DOCUMENTS, **fields})
 
 
 def scores(reply):
@@ -93,7 +93,7 @@ def test_concurrent_requests_get_their_own_vectors_and_usage(models, stock):
     requests = [[text(chance) for _ in range(chance.randint(1, 4))] for _ in range(32)]
     with models.openai() as client, ThreadPoolExecutor(32) as pool:
         replies = list(
-            pool.map(lambda t: client.embeddings.create(model="mini", input=t), requests)
+            pool.map(lambda t: client.embeddings.create(model="house", input=t), requests)
         )
     for texts, reply in zip(requests, replies, strict=True):
         close([row.embedding for row in reply.data], stock.encode(texts))
@@ -144,7 +144,7 @@ def test_a_long_input_is_refused_with_the_counts_or_cut_as_asked(models, stock):
         ({"prompt_name": "poem"}, "prompt_name", "Choose from"),
         ({"truncate_prompt_tokens": 257}, "truncate_prompt_tokens", "from 3 to 256"),
         ({"return_sparse": True}, "return_sparse", "not supported"),
-        ({"model": "marco"}, "model", "/v1/rerank"),
+        ({"model": "ranker"}, "model", "/v1/rerank"),
     ],
 )
 def test_a_bad_embedding_request_names_its_field(models, fields, param, words):
@@ -163,7 +163,7 @@ def test_a_bad_embedding_request_names_its_field(models, fields, param, words):
         ({"top_n": 0}, "top_n"),
         ({"kwargs": "[]"}, "kwargs"),
         ({"kwargs": '{"colour": 1}'}, "colour"),
-        ({"model": "mini"}, "model"),
+        ({"model": "house"}, "model"),
     ],
 )
 def test_a_bad_rerank_request_names_its_field(models, fields, param):
@@ -173,7 +173,7 @@ def test_a_bad_rerank_request_names_its_field(models, fields, param):
 
 def test_the_routes_of_language_models_name_the_right_one(models):
     for path in ("/v1/completions", "/tokenize"):
-        reply = models.post(path, {"model": "mini", "prompt": "Hi"})
+        reply = models.post(path, {"model": "house", "prompt": "Hi"})
         assert reply.status_code == 400
         assert "Call it at /v1/embeddings" in reply.json()["detail"]
 
@@ -208,8 +208,8 @@ def test_each_long_document_is_cut_or_scored_by_its_best_chunk(models, stock_sco
 def test_xinferences_client_and_langchain_work(models, stock):
     client = RESTfulClient(models.url)
     with client.session:
-        described = client.describe_model("mini")
-        embedder, reranker = client.get_model("mini"), client.get_model("marco")
+        described = client.describe_model("house")
+        embedder, reranker = client.get_model("house"), client.get_model("ranker")
         with embedder.session, reranker.session:
             embedded = embedder.create_embedding(DOCUMENTS)
             ranked = reranker.rerank(DOCUMENTS, QUERY, 1, return_documents=True, return_len=True)
@@ -222,25 +222,25 @@ def test_xinferences_client_and_langchain_work(models, stock):
     assert ranked["meta"]["tokens"]["input_tokens"] > 30
 
     langchain = OpenAIEmbeddings(
-        model="mini", base_url=f"{models.url}/v1", api_key="x", check_embedding_ctx_length=False
+        model="house", base_url=f"{models.url}/v1", api_key="x", check_embedding_ctx_length=False
     )
     close(langchain.embed_documents(DOCUMENTS), stock.encode(DOCUMENTS))
 
 
 def test_a_large_request_lets_small_ones_by_and_stops_when_its_client_leaves(models):
     def stats():
-        return models.get("/v1/models/mini/stats").json()
+        return models.get("/v1/models/house/stats").json()
 
     before = stats()
     connection = http.client.HTTPConnection("127.0.0.1", models.port)
-    body = json.dumps({"model": "mini", "input": ["word " * 250] * 2048})
+    body = json.dumps({"model": "house", "input": ["word " * 250] * 2048})
     connection.request("POST", "/v1/embeddings", body, {"Content-Type": "application/json"})
     wait_until(lambda: stats()["steps"] > before["steps"], "it has begun")
     assert embed(models, "small").ok
     connection.close()
     wait_until(lambda: stats()["running"] + stats()["waiting"] == 0, "it has stopped")
     assert 252 < stats()["prompt_tokens"] - before["prompt_tokens"] < 252 * 1024
-    counted = 'xinf_requests_total{model="mini",reason="abort"} 1.0'
+    counted = 'xinf_requests_total{model="house",reason="abort"} 1.0'
     wait_until(lambda: counted in models.get("/metrics").text, "the abort is counted")
 
 

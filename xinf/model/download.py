@@ -56,7 +56,7 @@ async def survey(source: HubRepo | Path) -> Survey:
             f"Check the network{' and HF_ENDPOINT' * (source.hub == 'huggingface')}."
         ) from None
     pinned = replace(source, gguf=found["gguf"]) if found["gguf"] else None
-    return replace(Survey(**found["survey"]), pinned=pinned)
+    return replace(Survey(**found["survey"]), pinned=pinned, kinds=tuple(found["survey"]["kinds"]))
 
 
 def _survey_cached(repo: HubRepo) -> Survey | None:

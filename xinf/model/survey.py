@@ -1,7 +1,7 @@
 """What a model's files say about it, without the weights being read."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -27,7 +27,7 @@ class Survey:
     quantization: str = "none"
     # For a repository's GGUF model, the source narrowed to its file, so that all workers agree.
     pinned: HubRepo | None = None
-    kinds: Sequence[ModelType] = ("LLM",)  # that it can be launched as, the likeliest first
+    kinds: tuple[ModelType, ...] = ("LLM",)  # that it can be launched as, the likeliest first
 
     @classmethod
     def of_path(cls, path: Path) -> Self:
