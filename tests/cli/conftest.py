@@ -1,5 +1,6 @@
 import pytest
 
+from tests.encoders import encoders  # noqa: F401
 from tests.servers import free_port, make_home
 
 

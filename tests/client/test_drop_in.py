@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import requests
 from huggingface_hub.constants import HF_HUB_CACHE
-from xinference_client.client.restful import restful_client
 
 from tests.cli.commands import complaint, output, xinf
 from tests.client.clients import OURS, THEIRS, connected
@@ -229,23 +229,37 @@ def test_a_refusal_is_a_runtime_error_with_the_servers_words(client):
         client.get_model("smoll")
     with pytest.raises(RuntimeError, match="temperature"):
         client.get_model("smol").chat(QUESTION, generate_config={"temperature": -1})
-    for model_type in ("embedding", "rerank", "audio"):
-        with pytest.raises(RuntimeError, match=f'serves only the type "LLM", got .{model_type}'):
-            client.launch_model("any", model_type)
+    with pytest.raises(RuntimeError, match="serves the types LLM, embedding, rerank, audio"):
+        client.launch_model("any", "video")
 
 
-@pytest.mark.parametrize(
-    ("handle", "method", "arguments"),
-    [
-        ("RESTfulEmbeddingModelHandle", "create_embedding", ["text"]),
-        ("RESTfulRerankModelHandle", "rerank", [["document"], "query"]),
-        ("RESTfulAudioModelHandle", "transcriptions", [b"\0" * 2**22]),
-    ],
-)
-def test_other_kinds_of_model_get_a_plain_refusal(smol, handle, method, arguments):
-    model = getattr(restful_client, handle)("any", smol.url, {})
-    with pytest.raises(RuntimeError, match="serves only language models"):
-        getattr(model, method)(*arguments)
+def test_an_embedder_gives_a_vector_for_each_text(encoders, kind):
+    texts = ["A cat sleeps.", "A kitten naps.", "Taxes are due in April."]
+    with connected(kind, encoders.url) as client:
+        assert client.describe_model("mini")["dimensions"] == 384
+        model = client.get_model("mini")
+        cat, kitten, taxes = (
+            np.array(e["embedding"]) for e in model.create_embedding(texts)["data"]
+        )
+        assert cat @ cat == pytest.approx(1, abs=1e-4)
+        assert cat @ kitten > 0.5 > cat @ taxes
+        (alone,) = model.create_embedding(texts[0], truncate=True)["data"]
+        assert alone["embedding"] == pytest.approx(cat, abs=1e-4)
+        with pytest.raises(RuntimeError, match="dimensions"):
+            model.create_embedding(texts, dimensions=0)
+
+
+def test_a_reranker_puts_the_answer_first(encoders, kind):
+    documents = ["Cats eat fish.", "Berlin has 3.5 million inhabitants.", "Berlin has museums."]
+    query = "How many people live in Berlin?"
+    with connected(kind, encoders.url) as client:
+        model = client.get_model("marco")
+        assert [each["index"] for each in model.rerank(documents, query)["results"]] == [1, 2, 0]
+        (best,) = model.rerank(documents, query, 1, None, True, True, truncate=True)["results"]
+        assert best["document"] == {"text": documents[1]}
+        assert 0.9 < best["relevance_score"] <= 1
+        with pytest.raises(RuntimeError, match="top_k"):
+            model.rerank(documents, query, top_k=1)
 
 
 def test_the_cluster_routes_describe_this_machine(site):

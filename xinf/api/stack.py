@@ -33,7 +33,7 @@ async def apply_stack(body: StackRequest, cluster: Cluster) -> StreamingResponse
         if not body.dry_run:
             _log(step)
 
-    task = _start(apply(cluster.supervisor, body, report))
+    task = _start(apply(cluster.supervisor, body, report, is_strict=True))
     task.add_done_callback(lambda _: steps.put_nowait(None))
     return StreamingResponse(_events(steps, task), media_type="text/event-stream")
 
@@ -70,7 +70,7 @@ async def _apply_first(supervisor: Supervisor, stack: StackRequest) -> None:
             failed.append(step.model_uid)
 
     try:
-        await apply(supervisor, stack, report)
+        await apply(supervisor, stack, report, is_strict=False)
     except XinfError as error:
         logger.error("The stack was not applied: %s", error)
     else:

@@ -26,10 +26,9 @@ def apply(client: "RESTfulClient", file: BinaryIO, prune: bool, dry_run: bool) -
 
     models = stack_file.read(file)
     launching.wait_for_local_server(client)
-    with blaming(file):
-        events = client.apply_stack(models, prune, dry_run)
     try:
-        failed = _follow(events)
+        with blaming(file):
+            failed = _follow(client.apply_stack(models, prune, dry_run))
     except KeyboardInterrupt:
         if not dry_run:
             terminal.note("The server goes on applying it. Its log has the rest.")

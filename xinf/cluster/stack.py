@@ -14,6 +14,8 @@ from xinf.model.resolve import resolve
 from xinf.protocol.management import LaunchRequest
 from xinf.protocol.stack import Action, Outcome, StackRequest, Step
 
+_UNTOUCHED = " Its last launch was left as it is."
+
 _SPELLINGS: Mapping[str, Callable[[Any], object]] = {
     "n_gpu": str,
     "model_size_in_billions": lambda size: float(str(size).replace("_", ".")),
@@ -30,32 +32,37 @@ def plan(supervisor: Supervisor, stack: StackRequest) -> list[Step]:
         try:
             launches.from_request(wanted, resolve(wanted, supervisor.registry.families))
         except XinfError as error:
-            entry = f"models.{step.model_uid}"
-            param = f"{entry}.{error.param}" if error.param else entry
-            message = f"{param}: {error.message.removeprefix(f'{error.param}: ')}"
-            raise InvalidRequestError(message, param=param, code=error.code) from error
+            raise _mistake_in(step.model_uid, error) from error
     action: Action = "terminate" if stack.prune else "leave"
     return steps + [Step(model_uid=uid, action=action, detail="not listed") for uid in running]
 
 
 async def apply(
-    supervisor: Supervisor, stack: StackRequest, report: Callable[[Step], None]
+    supervisor: Supervisor, stack: StackRequest, report: Callable[[Step], None], *, is_strict: bool
 ) -> None:
-    """Each step is reported until it is done or has failed; in a dry run, as planned or failed."""
+    """Each step is reported until it is done or has failed; in a dry run, as planned or failed.
+
+    If `is_strict`, a wrong engine option refuses the whole stack, and otherwise only its entry.
+    """
     async with supervisor.applying:
         # Workers that are coming back after a restart may hold the room that the stack needs.
         while not supervisor.controller.fleet.is_complete:
             await supervisor.controller.next_pass()
-        await _Application(supervisor, stack, report).run(plan(supervisor, stack))
+        await _Application(supervisor, stack, report, is_strict).run(plan(supervisor, stack))
 
 
 class _Application:
     def __init__(
-        self, supervisor: Supervisor, stack: StackRequest, report: Callable[[Step], None]
+        self,
+        supervisor: Supervisor,
+        stack: StackRequest,
+        report: Callable[[Step], None],
+        is_strict: bool,
     ) -> None:
         self._supervisor = supervisor
         self._stack = stack
         self._report = report
+        self._is_strict = is_strict
 
     async def run(self, steps: list[Step]) -> None:
         steps = await self._check(steps)
@@ -87,20 +94,17 @@ class _Application:
 
     async def _checked(self, step: Step, giving_way: Collection[str]) -> Step | None:
         if step.action in ("launch", "relaunch"):
+            wanted = self._stack.models[step.model_uid]
             try:
-                await self._try_out(step.model_uid, giving_way)
+                await self._supervisor.dry_run(wanted, without=giving_way)
             except XinfError as error:
-                self._tell(step, "failed", error.message)
+                # Only now is it known which engine's options these are.
+                if self._is_strict and error.param in (wanted.model_extra or ()):
+                    raise _mistake_in(step.model_uid, error) from error
+                untouched = _UNTOUCHED if step.action == "relaunch" else ""
+                self._tell(step, "failed", error.message + untouched)
                 return None
         return step
-
-    async def _try_out(self, uid: str, giving_way: Collection[str]) -> None:
-        try:
-            await self._supervisor.dry_run(self._stack.models[uid], without=giving_way)
-        except XinfError as error:
-            if uid not in giving_way:
-                raise
-            raise LaunchError(f"{error.message} Its last launch was left as it is.") from error
 
     async def _take(self, step: Step) -> None:
         uid = step.model_uid
@@ -122,7 +126,10 @@ class _Application:
             self._tell(step, "done")
 
     async def _relaunch(self, uid: str) -> None:
-        await self._try_out(uid, {uid})  # again, now that only its own room can be counted on
+        try:  # again, now that only its own room can be counted on
+            await self._supervisor.dry_run(self._stack.models[uid], without={uid})
+        except XinfError as error:
+            raise LaunchError(error.message + _UNTOUCHED) from error
         old = self._supervisor.deployments.find(uid)
         await self._supervisor.terminate(uid)
         try:
@@ -154,8 +161,8 @@ class _Application:
         running = self._supervisor.deployments.all()
         return any(each.uid == uid and each.replica_count > count for each in running)
 
-    def _tell(self, step: Step, outcome: Outcome, error: str | None = None) -> None:
-        self._report(step.model_copy(update={"outcome": outcome, "error": error}))
+    def _tell(self, step: Step, outcome: Outcome, cause: str | None = None) -> None:
+        self._report(step.model_copy(update={"outcome": outcome, "cause": cause}))
 
 
 def _compare(uid: str, wanted: LaunchRequest, running: Deployment | None) -> Step:
@@ -182,6 +189,12 @@ def _essence(body: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in body.items()
         if name not in ("model_uid", "replica")
     }
+
+
+def _mistake_in(uid: str, error: XinfError) -> InvalidRequestError:
+    param = f"models.{uid}.{error.param}" if error.param else f"models.{uid}"
+    message = f"{param}: {error.message.removeprefix(f'{error.param}: ')}"
+    return InvalidRequestError(message, param=param, code=error.code)
 
 
 def _replicas(launch: LaunchRequest) -> int:

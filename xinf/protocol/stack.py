@@ -43,8 +43,8 @@ class Step(Reply):
     action: Action
     detail: str = ""  # what differs
     outcome: Outcome = "planned"
-    error: str | None = None
+    cause: str | None = None  # of a failure. An event with `error` would end the stream
 
     def __str__(self) -> str:
         what = f"{self.action} {self.model_uid}" + (f" ({self.detail})" if self.detail else "")
-        return f"{what}: {self.outcome}. {self.error or ''}".rstrip()
+        return f"{what}: {self.outcome}. {self.cause or ''}".rstrip()
