@@ -106,7 +106,7 @@ class _ParsedRequest(Request):
         # A value takes a hundred times its text to parse. Base64 has none of these bytes.
         if len(body) > MAX_BODY_BYTES and sum(map(body.count, b",[{")) > _MAX_VALUES:
             raise RequestTooLargeError(
-                f"Only images may take a body over {MAX_BODY_BYTES} bytes, and this has {len(body)}."
+                f"Only images may take a body over {MAX_BODY_BYTES} bytes. This has {len(body)}."
             )
         try:
             # Unlike the standard library's, this parser refuses lone surrogates and deep nesting.

@@ -59,7 +59,7 @@ class Aligner:
             @ outputs[layers[index].k_proj][:num_ticks, head].float().T
             for index, head in self._heads
         ]
-        return (torch.stack(scores) * layers[0].scaling).softmax(-1).cpu()
+        return torch.stack(scores).mul(layers[0].scaling).softmax(-1).cpu()
 
 
 def best_path(gains: NDArray[np.float64]) -> list[int]:

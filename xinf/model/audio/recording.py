@@ -78,7 +78,9 @@ def _opened(file: bytes) -> Iterator[InputContainer]:
         try:
             yield container
         except (av.FFmpegError, ValueError, OverflowError, IndexError) as error:
-            raise _refusal(f"it is damaged: {getattr(error, 'strerror', error)}") from None
+            raise _refusal(
+                f"it is damaged, or cannot be decoded: {getattr(error, 'strerror', error)}"
+            ) from None
 
 
 @cache
