@@ -57,6 +57,12 @@ def test_a_reply_is_the_chat_routes_and_stops_at_max_tokens(sdk, client, stream)
     assert count(sdk, "smol", ASK, system="Be brief.") == chat.usage.prompt_tokens
 
 
+def test_a_stream_starts_with_the_prompts_counts(sdk):
+    start, *_, last, _ = sdk.messages.create(model="smol", messages=ASK, max_tokens=1, stream=True)
+    assert prompt_tokens(start.message) == count(sdk, "smol", ASK)
+    assert start.message.usage.input_tokens == last.usage.input_tokens > 0
+
+
 @both_ways
 def test_a_prefill_is_continued_up_to_a_stop_sequence(sdk, stream):
     messages = [*ASK, {"role": "assistant", "content": "one, two, three,"}]

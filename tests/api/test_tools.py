@@ -84,6 +84,14 @@ def test_a_call_is_enforced_on_a_model_with_no_tool_template(client, others, too
     Paint.model_validate(arguments, strict=True)
 
 
+def test_a_model_that_repeats_a_required_call_ends_with_each_call_once(client):
+    tools = [function("paint", PAINT)]
+    choice = chat(client, "smol", tools=tools, tool_choice="required", max_tokens=256)
+    assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
+    paints = [Paint.model_validate(arguments) for _, arguments in calls_of(choice.message)]
+    assert len(paints) == len(set(map(repr, paints)))
+
+
 def test_the_sdk_parses_a_schemas_reply_and_can_send_it_back(client):
     reply = client.chat.completions.parse(model="smol", messages=ASK, response_format=Paint, seed=1)
     assert isinstance(reply.choices[0].message.parsed, Paint)

@@ -119,7 +119,7 @@ def test_a_forced_reply_is_valid_calls_and_nothing_else(model):
     ] * 3:
         expected = Expected(tools, True, parallel, tags=model.tags, start=start)
         text = model.babble(expected, rng)
-        reply = read(model.style, text, replace(expected, parallel=True))
+        reply = read(model.style, text, replace(expected, parallel=True, must_call=False))
         assert reply.text == "", text
         assert len(reply.calls) >= 1 if parallel else len(reply.calls) == 1, text
         check_calls(reply, tools)

@@ -20,6 +20,7 @@ from xinf.model.llm.parsing.format import Expected, all_formats, choose_format
 from xinf.model.llm.parsing.parser import FormatParser
 
 OFFERED = Expected(TOOLS)
+FORCED = Expected(TOOLS, must_call=True)
 every_style = pytest.mark.parametrize("style", STYLES)
 
 
@@ -55,6 +56,27 @@ def test_without_parallel_calls_the_reply_is_done_after_the_first(style):
     reply = Reply().add(parser.push(text[:second]))
     assert parser.is_done
     assert reply.add(parts_of(parser, [text[second:]])).decoded == CALLS[:1]
+
+
+@every_style
+def test_forced_calls_end_where_one_is_repeated(style):
+    format = STYLES[style].format
+    different = [*CALLS, ("get_weather", {"city": "Oslo"})]
+    text = format.write([*different, CALLS[0], ("get_weather", {"city": "Lima"})])
+    parser = FormatParser(format, FORCED)
+    reply = Reply().add(parts_of(parser, text))
+    assert (reply.text, reply.decoded, parser.is_done) == ("", different, True)
+    assert len(read(style, text, OFFERED).calls) == 5
+
+
+@every_style
+def test_a_forced_reply_that_is_cut_off_after_a_call_has_only_whole_calls(style):
+    calls = [CALLS[0], ("get_weather", {"city": "Oslo"})]
+    text = STYLES[style].format.write(calls)
+    for at in range(text.rindex("get_weather"), len(text) + 1):
+        reply = read(style, text[:at], FORCED)
+        assert reply.text == "", text[:at]
+        assert reply.decoded in (calls[:1], calls), text[:at]
 
 
 @every_style
@@ -101,6 +123,7 @@ def _samples(style, count):
         before = rng.choice(["", " Well, \n", f"\n{start}\n Hm. \n{end}\n\n", f"Hm.{end} So"])
         expected = Expected(
             tools=rng.choice([TOOLS, TOOLS, TOOLS, ()]),
+            must_call=rng.random() < 0.2,
             parallel=rng.random() < 0.8,
             shape=rng.choice([None, None, None, JsonSchema({})]),
             tags=(start, end),

@@ -38,6 +38,7 @@ async def create_message(body: wire.MessageRequest, caller: Calling) -> Response
         stop=tuple(body.stop_sequences),
         stream=body.stream,
         format=_format(body),
+        counts_first=body.stream,
     )
     return GenerationResponse(request, Entry(reply.id, None, body.model, caller), reply)
 

@@ -6,6 +6,7 @@ from uuid import uuid4
 from xinf.api.dialects.blocks import Block, BlockReply
 from xinf.api.replies import Json, named_event
 from xinf.errors import XinfError
+from xinf.model.llm.deltas import Delta, PromptCounts
 from xinf.model.llm.generation import Ending
 from xinf.protocol.anthropic import MessageRequest, ThinkingBlock
 
@@ -25,6 +26,7 @@ _DELTAS = {  # the type of a block's deltas, and the field of their text
 }
 # A signature proves nothing here. It carries the thinking that a caller asked not to be shown.
 _SIGNED = "xinf1:"
+_UNCOUNTED = PromptCounts(0, 0)  # for a reply that ends before its first token
 
 
 def thinking_of(block: ThinkingBlock) -> str:
@@ -51,14 +53,29 @@ class MessageReply(BlockReply):
         self._model = body.model
         self._max_tokens = body.max_tokens
         self._shows_thinking = body.thinking.display != "omitted"
+        self._has_started = False
 
     def opening(self) -> str:
-        """The counts are not known yet. Clients take them from `message_delta`."""
-        fields = {"stop_reason": None, "stop_sequence": None, "usage": _usage(Ending("stop"))}
-        return named_event("message_start", message=self._message([]) | fields)
+        """`message_start` has to wait for the prompt's counts."""
+        return ""
+
+    def events(self, deltas: list[Delta]) -> str:
+        counts = (part for _, part in deltas if isinstance(part, PromptCounts))
+        return self._start(next(counts, _UNCOUNTED)) + super().events(deltas)
+
+    def closing(self, ending: Ending) -> str:
+        return self._start(_UNCOUNTED) + super().closing(ending)
 
     def failure(self, error: XinfError) -> str:
-        return named_event("error", error=error_body(error)["error"])
+        return self._start(_UNCOUNTED) + named_event("error", error=error_body(error)["error"])
+
+    def _start(self, counts: PromptCounts) -> str:
+        if self._has_started:
+            return ""
+        self._has_started = True
+        usage = _usage(Ending("stop", counts.tokens, counts.cached_tokens))
+        fields = {"stop_reason": None, "stop_sequence": None, "usage": usage}
+        return named_event("message_start", message=self._message([]) | fields)
 
     def _begin(self, block: Block) -> str:
         empty = self._content(block) | ({"signature": ""} if block.kind == "reasoning" else {})

@@ -50,7 +50,7 @@ def _by_choice(deltas: list[Delta]) -> defaultdict[int, _News]:
             news.tokens += part.tokens
         elif isinstance(part, Finish):
             news.finish_reason = part.reason
-        else:
+        elif isinstance(part, _Said):
             news.parts.append(part)
     return choices
 

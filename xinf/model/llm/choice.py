@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xinf.engine.request import FinishReason, Output, Request, TokenScore
-from xinf.model.llm.deltas import CallStart, Finish, Part, ScoredToken, Scores, Text
+from xinf.model.llm.deltas import CallStart, Finish, Part, PromptCounts, ScoredToken, Scores, Text
 from xinf.model.llm.detokenizer import Detokenizer
 from xinf.model.llm.generation import GenerationRequest
 from xinf.model.llm.latency import TokenClock
@@ -39,6 +39,8 @@ class Choice:
             self.clock.tick(now, len(output.token_ids))
         self.cached_tokens = max(self.cached_tokens, output.num_cached_tokens)
         parts: list[Part] = []
+        if self.asked.counts_first and output.token_ids and not self.completion_tokens:
+            parts.append(PromptCounts(len(self.request.prompt), self.cached_tokens))
         if self.echo is not None and (output.token_ids or output.finish_reason != "abort"):
             parts += self._echo(self.echo, output.prompt_scores)
             self.echo = None

@@ -6,6 +6,14 @@ from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
+class PromptCounts:
+    """A choice's first part, if asked for. Some engines say what was cached only at the end."""
+
+    tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
 class Text:
     text: str
 
@@ -47,7 +55,7 @@ class Finish:
     stop_string: str | None = None
 
 
-Part = Text | Reasoning | CallStart | CallArguments | Scores | Finish
+Part = PromptCounts | Text | Reasoning | CallStart | CallArguments | Scores | Finish
 
 
 class Delta(NamedTuple):

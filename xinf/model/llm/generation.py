@@ -52,6 +52,7 @@ class GenerationRequest:
     logprobs: int | None = None  # score each token, and this many of the likeliest
     echo: bool = False  # each choice begins with its prompt, scored too if `logprobs` is set
     adapter: str | None = None  # the name of a LoRA adapter
+    counts_first: bool = False  # each choice begins with its `PromptCounts`
 
 
 @dataclass(frozen=True, slots=True)

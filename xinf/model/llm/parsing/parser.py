@@ -1,6 +1,7 @@
 """Runs a format's reader over one choice's text."""
 
 from xinf.model.llm.deltas import Part
+from xinf.model.llm.parsing.forced import ForcedTranscript
 from xinf.model.llm.parsing.format import Expected, ReplyFormat
 from xinf.model.llm.parsing.scanner import Scanner
 from xinf.model.llm.parsing.transcript import Transcript
@@ -9,7 +10,8 @@ from xinf.model.llm.parsing.transcript import Transcript
 class FormatParser:
     def __init__(self, format: ReplyFormat, expected: Expected) -> None:
         self._scanner = Scanner()
-        self._out = Transcript(expected.tools, expected.parallel)
+        transcript = ForcedTranscript if expected.must_call else Transcript
+        self._out = transcript(expected.tools, expected.parallel)
         self._out.is_reasoning = expected.start == "reasoning"
         self._reading = format.read(self._scanner, self._out, expected)
 

@@ -16,7 +16,7 @@ class Parser(Protocol):
 
     @property
     def is_done(self) -> bool:
-        """The reply has the one call that was allowed, so generating more is a waste."""
+        """The reply has all the calls that it may have, so generating more is a waste."""
 
     def push(self, text: str) -> list[Part]: ...
 

@@ -37,7 +37,7 @@ class Transcript:
             self._add(CallArguments(text))
 
     def end_call(self) -> None:
-        self.is_done = not self._parallel
+        self.is_done = self.is_done or not self._parallel
 
     def end(self) -> None:
         if not self.calls and (space := "".join(self._text.space)):
