@@ -2,7 +2,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, Mistral3Config
+from transformers import AutoModelForCausalLM, T5Config
 
 from tests.engine.driving import GREEDY, generate, load, random_requests, stock_greedy, tokens_of
 from tests.engine.tiny_models import FAMILIES, PACKED, PADDED, VOCAB_SIZE, save_tiny_model
@@ -163,6 +163,6 @@ def test_yarn_extends_the_context(tmp_path):
 
 
 def test_a_model_of_another_kind_is_refused_in_a_line(tmp_path):
-    Mistral3Config().save_pretrained(tmp_path)
-    with pytest.raises(LaunchError, match=r"^transformers has no .* model for mistral3\.$"):
+    T5Config().save_pretrained(tmp_path)
+    with pytest.raises(LaunchError, match=r"^transformers has no .* model for t5\.$"):
         load(tmp_path)

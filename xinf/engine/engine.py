@@ -10,8 +10,9 @@ from dataclasses import asdict, dataclass
 from xinf.engine.guide import Guide
 from xinf.engine.request import Output, Request, check_request
 from xinf.engine.scheduler import Scheduler
+from xinf.engine.sequence import Sequence
 from xinf.engine.step import Executor, Step
-from xinf.engine.vision import Vision
+from xinf.engine.vision import Encodable, Vision
 from xinf.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class EngineInfo:
     summary: str
     adapters: tuple[str, ...] = ()
     vision: Vision | None = None  # if it takes `Request.images`
+    why_no_vision: str | None = None  # if the model has an encoder that cannot be used
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,7 @@ class Engine:
         self._execute = execute
         # Threads start on demand. With one for each sequence, no grammar waits for another.
         self._mask_threads = ThreadPoolExecutor(scheduler.limits.max_num_seqs, "mask")
+        self._encoder_thread = ThreadPoolExecutor(1, "encoder")
         self._changed = threading.Condition()  # guards the scheduler and the three fields below
         self._aborted: list[Output] = []
         self._has_new_mask = False
@@ -105,16 +108,36 @@ class Engine:
         if self._thread:
             self._thread.join()
         self._mask_threads.shutdown(wait=False, cancel_futures=True)
+        self._encoder_thread.shutdown(wait=False, cancel_futures=True)
 
     def _on_mask(self) -> None:
         with self._changed:
             self._has_new_mask = True
             self._changed.notify()
 
+    def _start_encodings(self) -> None:
+        for sequence, image in self._scheduler.to_encode:
+            self._encoder_thread.submit(self._encode, sequence, image)
+        self._scheduler.to_encode.clear()
+
+    def _encode(self, sequence: Sequence, image: Encodable) -> None:
+        if sequence.is_finished:
+            return
+        try:
+            image.encode()
+        except Exception as error:
+            logger.exception("An image could not be encoded. Its request ends.")
+            with self._changed:
+                failure = f"The model failed on an image: {error!r}"
+                self._aborted += self._scheduler.reject(sequence, failure)
+        with self._changed:
+            self._changed.notify()
+
     def _run(self, emit: Emit) -> None:
         while True:
             with self._changed:
                 step = self._scheduler.schedule()
+                self._start_encodings()
                 if step is None and self._has_new_mask:
                     step = Step(())  # which only samples, for those whose masks were late
                 self._has_new_mask = False

@@ -1,10 +1,11 @@
 """The built-in engine's launch options. `None` lets the engine choose."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 PAGE_SIZE = 32  # tokens
 UNSTATED_CONTEXT_LENGTH = 2048  # for a model whose config names none
+MAX_IMAGE_BYTES = 2**30  # for the pixels and features of all the images that a model holds
 
 
 def pages_for(num_tokens: int) -> int:
@@ -25,3 +26,5 @@ class EngineOptions:
     tuned_kernels: bool = True
     num_threads: int | None = None
     trust_remote_code: bool = False
+    image_detail: Literal["low", "high"] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None

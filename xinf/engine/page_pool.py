@@ -2,7 +2,7 @@
 
 from collections import Counter, OrderedDict
 
-from xinf.engine.prefix_index import EMPTY_PREFIX, Entry, PrefixIndex
+from xinf.engine.prefix_index import EMPTY_PREFIX, Content, Entry, PrefixIndex
 from xinf.engine.sequence import Sequence
 
 
@@ -32,10 +32,13 @@ class PagePool:
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
 
+    def count_cached_tokens(self, sequence: Sequence) -> int:
+        """How many of its tokens the sequence would not compute, if it were admitted now."""
+        return len(self._longest_prefix(sequence)) * self.page_size
+
     def admit(self, sequence: Sequence) -> bool:
         """Give a sequence pages for all its tokens, cached ones first. All or nothing."""
-        # A cached page holds no logits, so a prompt that needs scores is computed whole.
-        hits = [] if sequence.owes_prompt_scores else self._longest_prefix(sequence.tokens)
+        hits = self._longest_prefix(sequence)
         num_shared = sum(hit.page in self._holders for hit in hits)
         if self.pages_for(len(sequence.tokens)) - num_shared > self.num_pages - self.num_used:
             return False
@@ -71,8 +74,8 @@ class PagePool:
         num_full = sequence.num_scheduled_tokens // self.page_size
         for number in range(len(sequence.prefixes), num_full):
             prefix = sequence.prefixes[-1] if number else EMPTY_PREFIX
-            tokens = self._page_tokens(sequence.tokens, number)
-            sequence.prefixes.append(self._index.add(prefix, tokens, sequence.pages[number]).prefix)
+            entry = self._index.add(prefix, self._content(sequence, number), sequence.pages[number])
+            sequence.prefixes.append(entry.prefix)
 
     def release(self, sequence: Sequence) -> None:
         # Last page first: a prefix must outlive its continuations, which are useless without it.
@@ -99,16 +102,20 @@ class PagePool:
         self._index.discard(page)
         self._free.append(page)
 
-    def _longest_prefix(self, tokens: list[int]) -> list[Entry]:
+    def _longest_prefix(self, sequence: Sequence) -> list[Entry]:
+        if sequence.owes_prompt_scores:  # which a cached page does not hold
+            return []
         hits: list[Entry] = []
         # The last token is always computed: its logits are not cached.
-        for number in range((len(tokens) - 1) // self.page_size):
+        for number in range((len(sequence.tokens) - 1) // self.page_size):
             prefix = hits[-1].prefix if hits else EMPTY_PREFIX
-            hit = self._index.find(prefix, self._page_tokens(tokens, number))
+            hit = self._index.find(prefix, self._content(sequence, number))
             if hit is None:
                 break
             hits.append(hit)
         return hits
 
-    def _page_tokens(self, tokens: list[int], number: int) -> tuple[int, ...]:
-        return tuple(tokens[number * self.page_size : (number + 1) * self.page_size])
+    def _content(self, sequence: Sequence, number: int) -> Content:
+        start, end = number * self.page_size, (number + 1) * self.page_size
+        images = [(i.start, i.digest) for i in sequence.request.images if start <= i.start < end]
+        return (*sequence.tokens[start:end], *images)

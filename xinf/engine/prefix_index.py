@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 EMPTY_PREFIX = 0
 
-_Key = tuple[int, tuple[int, ...]]
+Content = tuple[int | tuple[int, bytes], ...]
+"""A page's tokens, and then the start and the digest of each image that begins in it."""
+
+_Key = tuple[int, Content]
 
 
 class Entry(NamedTuple):
@@ -24,12 +27,12 @@ class PrefixIndex:
     def __contains__(self, page: int) -> bool:
         return page in self._keys
 
-    def find(self, prefix: int, tokens: tuple[int, ...]) -> Entry | None:
-        return self._entries.get((prefix, tokens))
+    def find(self, prefix: int, content: Content) -> Entry | None:
+        return self._entries.get((prefix, content))
 
-    def add(self, prefix: int, tokens: tuple[int, ...], page: int) -> Entry:
+    def add(self, prefix: int, content: Content, page: int) -> Entry:
         """Record `page`, unless another page holds the same. Either way, return the entry."""
-        key = (prefix, tokens)
+        key = (prefix, content)
         if key not in self._entries:
             self._entries[key] = Entry(page, next(self._prefixes))
             self._keys[page] = key

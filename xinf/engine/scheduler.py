@@ -9,6 +9,7 @@ from xinf.engine.page_pool import PagePool
 from xinf.engine.request import FinishReason, Output, Request, TokenScore
 from xinf.engine.sequence import Sequence
 from xinf.engine.step import Admission, Chunk, Step, StepResult
+from xinf.engine.vision import Encodable
 from xinf.errors import InvalidRequestError, OverloadedError
 
 
@@ -55,6 +56,7 @@ class Scheduler:
         self.totals = Totals()
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self.to_encode: list[tuple[Sequence, Encodable]] = []  # for the engine to take
         self._by_request_id: dict[str, Sequence] = {}
         self._with_pages: dict[int, Sequence] = {}  # running, or finished but still in flight
         self._released: list[int] = []
@@ -83,6 +85,9 @@ class Scheduler:
 
     def abort_all(self) -> list[Output]:
         return [self._finish(sequence, "abort") for sequence in (*self.running, *self.waiting)]
+
+    def reject(self, sequence: Sequence, error: str) -> list[Output]:
+        return [] if sequence.is_finished else [self._finish(sequence, "error", error)]
 
     def schedule(self) -> Step | None:
         """The next step, or None when nothing can be done until a step returns or a request."""
@@ -149,11 +154,12 @@ class Scheduler:
         return None if sequence is None or sequence.is_finished else sequence
 
     def _admit_next(self, budget: _Budget) -> Admission | None:
-        if not self.waiting or len(self.running) >= self.limits.max_num_seqs:
+        if len(self.running) >= self.limits.max_num_seqs:
             return None
-        if not (budget.room_for(self.waiting[0]) and self.pool.admit(self.waiting[0])):
+        sequence = next(filter(self._has_its_images, self.waiting), None)
+        if not (sequence and budget.room_for(sequence) and self.pool.admit(sequence)):
             return None
-        sequence = self.waiting.popleft()
+        self.waiting.remove(sequence)
         self.running.append(sequence)
         self._with_pages[sequence.id] = sequence
         sequence.prompt_scores.clear()  # after a preemption it starts over
@@ -173,12 +179,24 @@ class Scheduler:
             shares_prompt=request.shares_prompt,
         )
 
+    def _has_its_images(self, sequence: Sequence) -> bool:
+        """If not, ask for those whose KV is not cached. Meanwhile others go ahead of it."""
+        if not all(image.is_encoded for image in sequence.awaited):
+            return False
+        missing = [span for span in sequence.request.images if not span.image.is_encoded]
+        num_cached = self.pool.count_cached_tokens(sequence) if missing else 0
+        sequence.awaited = [span.image for span in missing if span.end > num_cached]
+        self.to_encode += [(sequence, image) for image in sequence.awaited]
+        return not sequence.awaited
+
     def _take_chunk(self, sequence: Sequence, budget: _Budget) -> Chunk:
         start, length = sequence.num_scheduled_tokens, len(sequence.tokens)
-        end = sequence.num_scheduled_tokens = min(length, start + budget.room_for(sequence))
+        # A block may be larger than any step's budget, so the step grows to hold it.
+        end = sequence.end_of_block(min(length, start + budget.room_for(sequence)))
+        sequence.num_scheduled_tokens = end
         num_scored = min(end, length - 1) - start if sequence.owes_prompt_scores else 0
-        budget.tokens -= end - start
-        budget.scored_tokens -= num_scored
+        budget.tokens = max(budget.tokens - (end - start), 0)
+        budget.scored_tokens = max(budget.scored_tokens - num_scored, 0)
         self.pool.publish(sequence)
         return Chunk(
             sequence_id=sequence.id,
@@ -187,6 +205,7 @@ class Scheduler:
             pages=tuple(sequence.pages[: self.pool.pages_for(end)]),
             needs_logits=end == length,
             num_scored=num_scored,
+            images=sequence.request.images,
         )
 
     def _advance(self, sequence: Sequence, token: int, score: TokenScore | None) -> Output:

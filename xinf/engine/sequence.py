@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from xinf.engine.guide import Guide
 from xinf.engine.request import FinishReason, Request, TokenScore
+from xinf.engine.vision import Encodable
 
 
 @dataclass(eq=False, slots=True)
@@ -21,6 +22,7 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     prefixes: list[int] = field(default_factory=list)  # the prefix id up to each full page
     prompt_scores: list[TokenScore] = field(default_factory=list)  # until its first output
+    awaited: list[Encodable] = field(default_factory=list)  # images sent to be encoded for it
     is_finished: bool = False
 
     @property
@@ -39,6 +41,14 @@ class Sequence:
     def owes_prompt_scores(self) -> bool:
         request = self.request
         return request.prompt_logprobs is not None and len(self.tokens) == len(request.prompt)
+
+    def end_of_block(self, end: int) -> int:
+        """The first place, from `end` on, where a chunk may end."""
+        for span in self.request.images:
+            for block in span.image.blocks:
+                if span.start + block.start < end < span.start + block.stop:
+                    end = span.start + block.stop
+        return end
 
     def append(self, token: int) -> FinishReason | None:
         """Add a sampled token, and say why the sequence ends there if it does."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from xinf.engine.guide import Guide
 from xinf.engine.request import SamplingParams, TokenScore
+from xinf.engine.vision import ImageSpan
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,7 @@ class Chunk:
     pages: tuple[int, ...]  # the page table, from the sequence's first token to `end`
     needs_logits: bool  # whether to sample after the last token
     num_scored: int = 0  # how many of its first tokens predict a prompt token that needs a score
+    images: tuple[ImageSpan, ...] = ()  # all the sequence's: earlier ones can move its positions
 
     @property
     def end(self) -> int:

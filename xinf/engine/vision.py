@@ -2,12 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, cast
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 Detail = Literal["auto", "low", "high"]
+
+
+class Encodable(Protocol):
+    """An image in the form that a runner reads, which it has only once it is encoded."""
+
+    @property
+    def is_encoded(self) -> bool: ...
+
+    @property
+    def blocks(self) -> Sequence[range]:
+        """Once encoded: the stretches of its tokens that see each other, and so share a step."""
+
+    def encode(self) -> None:
+        """Slow the first time. Only one thread calls it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +32,11 @@ class ImageSpan:
     end: int
     digest: bytes  # of all that the model will see of it
     payload: object = field(default=None, compare=False, repr=False)  # for whatever runs the model
+
+    @property
+    def image(self) -> Encodable:
+        """The payload, as the built-in engine has it."""
+        return cast(Encodable, self.payload)
 
 
 class Vision(Protocol):

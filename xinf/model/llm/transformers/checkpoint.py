@@ -87,9 +87,9 @@ def _stored_dtype(folder: Path) -> tuple[torch.dtype, set[torch.Size]]:
     return dtype, {tensor.shape for tensor in tensors if tensor.dtype != dtype}
 
 
-def _from_pretrained(folder: Path, **arguments: Any) -> Any:
+def _from_pretrained(folder: Path, auto_class: Any = AutoModelForCausalLM, **arguments: Any) -> Any:
     arguments = {"trust_remote_code": False, "output_loading_info": True, **arguments}
-    loaded: Any = AutoModelForCausalLM.from_pretrained(folder, **arguments)
+    loaded: Any = auto_class.from_pretrained(folder, **arguments)
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise LaunchError(

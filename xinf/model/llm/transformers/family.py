@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from transformers import DynamicCache
+import transformers
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from xinf.engine.options import EngineOptions
@@ -20,7 +20,9 @@ from xinf.model.llm.transformers.stock_cache import merge_caches, reduce_cache
 class Family:
     """The defaults, read from the config. They suit most models."""
 
-    def __init__(self, config: Any, context_length: int) -> None:
+    def __init__(self, config: Any, context_length: int, with_images: bool = False) -> None:
+        has_text_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        self._loads_encoder = is_image_text(config) and (with_images or not has_text_class)
         self.config = config.get_text_config(decoder=True)
         self.context_length = context_length
         if _has_stray_window(self.config):
@@ -36,6 +38,11 @@ class Family:
             folder,
             device,
             options.torch_dtype,
+            auto_class=(
+                transformers.AutoModelForImageTextToText
+                if self._loads_encoder
+                else transformers.AutoModelForCausalLM
+            ),
             attn_implementation=attention,
             trust_remote_code=options.trust_remote_code,
         )
@@ -67,13 +74,18 @@ class Family:
         return None
 
     def new_cache(self) -> Any:
-        return DynamicCache(config=self.config)
+        return transformers.DynamicCache(config=self.config)
 
     def merge_caches(self, caches: Sequence[Any], length: int) -> Any:
         return merge_caches(caches, length)
 
     def reduce_cache(self, cache: Any, rows: list[int], length: int) -> Any:
         return reduce_cache(cache, rows, length)
+
+
+def is_image_text(config: Any) -> bool:
+    is_listed = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return is_listed and not config.is_encoder_decoder
 
 
 def _has_stray_window(config: Any) -> bool:
@@ -98,10 +110,10 @@ def override_families(*model_types: str) -> Callable[[Override], Override]:
     return register
 
 
-def family_of(config: Any, context_length: int) -> Family:
+def family_of(config: Any, context_length: int, with_images: bool = False) -> Family:
     _discover_overrides()
     model_type = config.get_text_config(decoder=True).model_type
-    return _overrides.get(model_type, Family)(config, context_length)
+    return _overrides.get(model_type, Family)(config, context_length, with_images)
 
 
 @cache

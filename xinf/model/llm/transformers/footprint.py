@@ -3,13 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from xinf.engine.options import PAGE_SIZE, UNSTATED_CONTEXT_LENGTH, EngineOptions, pages_for
+from xinf.engine.options import (
+    MAX_IMAGE_BYTES,
+    PAGE_SIZE,
+    UNSTATED_CONTEXT_LENGTH,
+    EngineOptions,
+    pages_for,
+)
 from xinf.model.llm.transformers.quantization import method_of
 from xinf.model.memory import Architecture, Demand, Footprint
 
 _PROCESS_BYTES = 600 * 2**20  # Python, torch and transformers
 _ACCELERATOR_BYTES = 2**30  # the device's context and a step's activations
 _USEFUL_CONTEXT = 2048  # a context that nobody asked for may shrink to this
+_PATCHES = 2**14  # of a large image. The true limit is the processor's, which no config states
 
 
 def footprint(options: EngineOptions, config: Mapping[str, Any], weight_bytes: int) -> Footprint:
@@ -19,6 +26,8 @@ def footprint(options: EngineOptions, config: Mapping[str, Any], weight_bytes: i
     most = options.kv_cache_tokens or options.max_num_seqs * _whole_pages(context)
     asked = {"auto": model.bytes_per_value, "float32": 4}.get(options.torch_dtype, 2)
     method = method_of(config)
+    encoding = _encoder_values(config)
+    host_bytes = _PROCESS_BYTES + (MAX_IMAGE_BYTES if encoding else 0)
 
     def demand(overhead: int, per_weight: int, per_kv_value: int) -> Demand:
         per_token = model.kv_values_per_token * per_kv_value
@@ -29,7 +38,7 @@ def footprint(options: EngineOptions, config: Mapping[str, Any], weight_bytes: i
         else:
             weights = weight_bytes
         return Demand(
-            fixed_bytes=overhead + weights,
+            fixed_bytes=overhead + weights + encoding * per_kv_value,
             min_kv_bytes=_whole_pages(least) * per_token,
             max_kv_bytes=_whole_pages(most) * per_token,
             kv_bytes_per_token=per_token,
@@ -37,9 +46,22 @@ def footprint(options: EngineOptions, config: Mapping[str, Any], weight_bytes: i
         )
 
     return Footprint(
-        cpu=demand(_PROCESS_BYTES, asked if options.tuned_kernels else 4, 4),
+        cpu=demand(host_bytes, asked if options.tuned_kernels else 4, 4),
         accelerator=demand(_ACCELERATOR_BYTES, asked, asked),
     )
+
+
+def _encoder_values(config: Mapping[str, Any]) -> int:
+    """The activations of one layer of the vision encoder, if there is one."""
+    if not isinstance(vision := config.get("vision_config"), Mapping):
+        return 0
+
+    def size(*names: str, default: int) -> int:
+        values = (vision.get(name) for name in names)
+        return next((value for value in values if type(value) is int and value > 0), default)
+
+    width = size("embed_dim", "hidden_size", default=1024)
+    return _PATCHES * (8 * width + 2 * size("intermediate_size", default=4 * width))
 
 
 def _whole_pages(tokens: int) -> int:

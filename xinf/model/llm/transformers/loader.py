@@ -1,7 +1,9 @@
 """From a model's folder to an engine that has been checked and warmed up."""
 
+import gc
 import logging
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,11 +22,13 @@ from xinf.errors import LaunchError
 from xinf.model.llm.transformers import device as devices
 from xinf.model.llm.transformers.checkpoint import is_quantized
 from xinf.model.llm.transformers.executor import ModelExecutor
-from xinf.model.llm.transformers.family import family_of
+from xinf.model.llm.transformers.family import family_of, is_image_text
 from xinf.model.llm.transformers.kernels.reference import Kernels
 from xinf.model.llm.transformers.runner_choice import RunnerChooser, choose_kernels
 from xinf.model.llm.transformers.stand_ins import exact_layers
 from xinf.model.llm.transformers.verdicts import Verdicts
+from xinf.model.llm.transformers.vision.probe import Probe
+from xinf.model.llm.transformers.vision.processor import Processor
 from xinf.model.memory import Architecture
 
 logger = logging.getLogger(__name__)
@@ -50,20 +54,45 @@ def load_engine(
 
 
 def _load(folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int | None) -> Engine:
-    device = devices.choose_device(options.device)
-    config = transformers.AutoConfig.from_pretrained(
-        folder, trust_remote_code=options.trust_remote_code
-    )
-    if (
-        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        and not options.trust_remote_code
-    ):
+    """A model whose images cannot be served exactly is served for text alone."""
+    is_trusted = options.trust_remote_code
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=is_trusted)
+    build = partial(_build, folder, config, options, cache_dir, kv_bytes)
+    reason = None
+    if is_image_text(config):
+        try:
+            return build(Processor(folder, options.mm_processor_kwargs or {}, is_trusted))
+        except LaunchError:
+            raise
+        except Exception as error:  # noqa: BLE001 - stock code that we drive oddly can raise anything
+            reason = " ".join(str(error).split()) or repr(error)
+        logger.warning("Not taking images: %s", reason)
+        gc.collect()  # the first model, before the second is loaded
+    elif not (type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or is_trusted):
+        raise LaunchError(f"transformers has no decoder-only model for {config.model_type}.")
+    if options.image_detail or options.mm_processor_kwargs:
         raise LaunchError(
-            f"transformers has no text-only generation model for {config.model_type}."
+            f"This model takes no images here{f' ({reason})' if reason else ''}. "
+            "Leave out image_detail and mm_processor_kwargs."
         )
-    family = family_of(config, _context_length(config, options))
+    engine = build(None)
+    engine.info = replace(engine.info, why_no_vision=reason)
+    return engine
+
+
+def _build(
+    folder: Path,
+    config: Any,
+    options: EngineOptions,
+    cache_dir: Path,
+    kv_bytes: int | None,
+    processor: Processor | None,
+) -> Engine:
+    device = devices.choose_device(options.device)
+    family = family_of(config, _context_length(config, options), with_images=bool(processor))
     model = family.load(folder, device, options)
-    verdicts = Verdicts(cache_dir, folder, devices.device_name(device), options.torch_dtype)
+    circumstances = devices.device_name(device), options.torch_dtype, options.mm_processor_kwargs
+    verdicts = Verdicts(cache_dir, folder, type(model).__name__, *circumstances)
     if is_quantized(model):
         kernels = Kernels()  # and its weights stay as they are
     else:
@@ -74,8 +103,9 @@ def _load(folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int |
     budget = options.max_num_batched_tokens or (256 if device.type == "cpu" else 2048)
     kv_bytes = devices.kv_budget(device) if kv_bytes is None else kv_bytes
     count_pages = partial(_count_pages, options, family.context_length, kv_bytes)
+    probe = Probe(model, processor) if processor else None
     with torch.inference_mode(), exact_layers(model) if is_quantized(model) else nullcontext():
-        chooser = RunnerChooser(model, family, kernels, verdicts, budget, count_pages)
+        chooser = RunnerChooser(model, family, kernels, verdicts, budget, count_pages, probe)
         choice = chooser.choose(options.runner)
 
     context_length = min(family.context_length, choice.num_pages * PAGE_SIZE)
@@ -91,7 +121,8 @@ def _load(folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int |
     cache_prefixes = choice.shares_prefixes and options.enable_prefix_caching
     pool = PagePool(choice.num_pages, PAGE_SIZE, cache_prefixes=cache_prefixes)
     summary = f"{choice.name}, {kernels.name}"
-    info = EngineInfo(context_length, family.config.vocab_size, str(device), summary)
+    vision = probe.vision(context_length, options.image_detail or "high") if probe else None
+    info = EngineInfo(context_length, family.config.vocab_size, str(device), summary, vision=vision)
     return Engine(Scheduler(pool, limits), executor, info)
 
 

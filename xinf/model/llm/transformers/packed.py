@@ -14,6 +14,7 @@ from transformers import AttentionInterface, Cache
 from xinf.engine.step import Chunk, Step
 from xinf.model.llm.transformers.kernels.paging import Forward, PackedBatch, Pages, Scoring
 from xinf.model.llm.transformers.kernels.reference import Kernels, attend_gathered
+from xinf.model.llm.transformers.vision.rows import ImageRows
 
 _ATTENTION = "xinf_paged"
 
@@ -57,15 +58,17 @@ class PagedModel:
         return self._run(_PagedCache(batch, self._kernels, self.pages, self._dry_run.expanded))
 
     def _run(self, cache: "_StepCache") -> Tensor:
-        with _paged_attention(self._model):
+        images = ImageRows(cache.batch.chunks, cache.batch.device)
+        with _paged_attention(self._model), images.given_to(self._model):
             logits: Tensor = self._model(
                 input_ids=cache.batch.tokens[None],
-                position_ids=cache.batch.positions[None],
+                position_ids=images.positions(cache.batch.positions[None]),
                 logits_to_keep=cache.batch.logit_rows,
                 cache=cache,
                 use_cache=True,
                 step_cache=cache,
                 layer_windows=self._windows,
+                tokens_ahead=images.ahead(),
             ).logits
         return logits[0]
 
@@ -148,6 +151,7 @@ def _attention(
     *,
     step_cache: _StepCache,
     layer_windows: list[int | None],
+    tokens_ahead: Tensor | None,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
@@ -158,7 +162,9 @@ def _attention(
     is_told = "sliding_window" in others
     window = others["sliding_window"] if is_told else layer_windows[module.layer_idx]
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return step_cache.attend(query, key, value, Scoring(scale, window, softcap, s_aux))[None], None
+    ahead = None if tokens_ahead is None else tokens_ahead[1 if window else 0]
+    scoring = Scoring(scale, window, softcap, s_aux, ahead)
+    return step_cache.attend(query, key, value, scoring)[None], None
 
 
 AttentionInterface.register(_ATTENTION, _attention)

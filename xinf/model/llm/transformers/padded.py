@@ -5,9 +5,10 @@ batch's, which is reduced again when the sequence leaves. It reads no pages: the
 """
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,10 @@ from torch import Tensor
 
 from xinf.engine.options import PAGE_SIZE
 from xinf.engine.step import Chunk, Step
+from xinf.engine.vision import ImageSpan
 from xinf.model.llm.transformers.family import Family
+from xinf.model.llm.transformers.kernels.reference import hidden_keys
+from xinf.model.llm.transformers.vision.rows import ImageRows
 
 MAX_PADDING_FACTOR = 2  # the batch holds at most this many slots for each token in it
 
@@ -33,6 +37,7 @@ class _Prefill:
     """A prompt as it was just after being read, for the other requests that share it."""
 
     prompt: tuple[int, ...]
+    images: tuple[ImageSpan, ...]
     cache: Any
     logits: Tensor
 
@@ -47,6 +52,7 @@ class PaddedRunner:
         self._restart_length = family.restart_length()
         self._parameters = inspect.signature(model.forward).parameters
         self._tokens: dict[int, list[int]] = {}
+        self._images: dict[int, tuple[ImageSpan, ...]] = {}
         self._alone: dict[int, _Rows] = {}
         self._batch = _Rows(None, {})
         self._scored_prompts: dict[int, tuple[int, ...]] = {}
@@ -73,7 +79,8 @@ class PaddedRunner:
 
     def _take_note(self, step: Step) -> None:
         for sequence_id in step.released:
-            for state in (self._tokens, self._alone, self._scored_prompts, self._shared_prompts):
+            prompts = self._scored_prompts, self._shared_prompts
+            for state in (self._tokens, self._images, self._alone, *prompts):
                 state.pop(sequence_id, None)
         for admission in step.admitted:
             if admission.prompt_logprobs is not None:
@@ -82,6 +89,7 @@ class PaddedRunner:
                 self._shared_prompts[admission.sequence_id] = admission.prompt
         for chunk in step.chunks:
             self._tokens.setdefault(chunk.sequence_id, []).extend(chunk.tokens)
+            self._images[chunk.sequence_id] = chunk.images
         if not self._tokens:
             self._prefill = None
 
@@ -126,10 +134,11 @@ class PaddedRunner:
         """The first to have a prompt reads it, and the others copy its cache."""
         id_, prefill = chunk.sequence_id, self._prefill
         prompt = self._shared_prompts.pop(id_) if chunk.needs_logits else self._shared_prompts[id_]
-        if prefill is None or prefill.prompt != prompt:
+        if prefill is None or (prefill.prompt, prefill.images) != (prompt, chunk.images):
             logits = self._run(chunk)
             if chunk.needs_logits and logits is not None:
-                self._prefill = _Prefill(prompt, deepcopy(self._alone[id_].cache), logits.clone())
+                cache = deepcopy(self._alone[id_].cache)
+                self._prefill = _Prefill(prompt, chunk.images, cache, logits.clone())
             return logits
         if not chunk.needs_logits:
             return None
@@ -140,32 +149,58 @@ class PaddedRunner:
         if chunk.sequence_id in logits:
             return logits[chunk.sequence_id][: chunk.num_scored]
         # The chunk was put off. A pass for each chunk is slow, but all the logits might not fit.
-        device = self._model.device
-        prompt = torch.tensor([self._scored_prompts[chunk.sequence_id]], device=device)
-        kept = torch.arange(chunk.start, chunk.start + chunk.num_scored, device=device)
-        optional = self._supported(logits_to_keep=kept)
-        rows: Tensor = self._model(input_ids=prompt, use_cache=False, **optional).logits[0]
-        return rows if optional else rows[kept]
-
-    def _supported(self, **arguments: Any) -> dict[str, Any]:
-        return {name: value for name, value in arguments.items() if name in self._parameters}
+        prompt = self._stretch(chunk.sequence_id, self._scored_prompts[chunk.sequence_id], 0)
+        kept = torch.arange(chunk.start, chunk.start + chunk.num_scored, device=self._model.device)
+        rows = self._call([prompt], None, kept)[0]
+        return rows if "logits_to_keep" in self._parameters else rows[kept]
 
     def _forward(self, rows: _Rows, num_kept: int = 1) -> Tensor:
         """Run the tokens that the cache lacks, as many for each row. [rows, kept, vocabulary]."""
+        new = [self._stretch(id_, self._tokens[id_][n:], n) for id_, n in rows.lengths.items()]
+        rows.lengths = {stretch.sequence_id: stretch.end for stretch in new}
+        return self._call(new, rows.cache, num_kept)[:, -num_kept:]
+
+    def _stretch(self, sequence_id: int, tokens: Sequence[int], start: int) -> Chunk:
+        return Chunk(sequence_id, tuple(tokens), start, (), True, images=self._images[sequence_id])
+
+    def _call(self, rows: list[Chunk], cache: Any, kept: int | Tensor) -> Tensor:
         device = self._model.device
-        new = [self._tokens[id_][length:] for id_, length in rows.lengths.items()]
-        rows.lengths = {id_: len(self._tokens[id_]) for id_ in rows.lengths}
-        longest = max(rows.lengths.values())
-        lengths = torch.tensor([*rows.lengths.values()], device=device)
-        positions = lengths[:, None] + torch.arange(-longest, 0, device=device)
-        logits: Tensor = self._model(
-            input_ids=torch.tensor(new, device=device),
-            attention_mask=(positions >= 0).long() if len(rows.lengths) > 1 else None,
-            cache=rows.cache,
-            use_cache=True,
-            **self._supported(position_ids=positions[:, -len(new[0]) :], logits_to_keep=num_kept),
-        ).logits
-        return logits[:, -num_kept:]
+        ends = [row.end for row in rows]
+        slots = torch.arange(-max(ends), 0, device=device)
+        positions = torch.tensor(ends, device=device)[:, None] + slots
+        images = ImageRows(rows, device)
+        ahead = images.ahead()
+        optional = {
+            "position_ids": images.positions(positions[:, -len(rows[0].tokens) :]),
+            "logits_to_keep": kept,
+        }
+        with images.given_to(self._model, None if ahead is None else partial(self._masks, ahead)):
+            logits: Tensor = self._model(
+                input_ids=torch.tensor([row.tokens for row in rows], device=device),
+                attention_mask=(positions >= 0).long() if len(rows) > 1 else None,
+                cache=cache,
+                use_cache=cache is not None,
+                **{name: value for name, value in optional.items() if name in self._parameters},
+            ).logits
+        return logits
+
+    def _masks(self, ahead: Tensor, arguments: dict[str, Any]) -> Any:
+        """The decoder's masks for tokens that see later ones. A batch has none: it only decodes."""
+        cache, embedded, length = arguments["cache"], arguments["inputs_embeds"], ahead.shape[1]
+
+        def mask(layer: int) -> Tensor:
+            window = self._family.windows[layer]
+            num_keys = length if cache is None else cache.get_mask_sizes(length, layer)[0]
+            keys = torch.arange(num_keys, device=ahead.device)
+            queries = keys[-length:]
+            hidden = hidden_keys(queries, queries + ahead[1 if window else 0], keys, window)
+            lowest = torch.finfo(embedded.dtype).min
+            return embedded.new_zeros(1, 1, length, num_keys).masked_fill(hidden, lowest)
+
+        if not isinstance(arguments["attention_mask"], dict):
+            return mask(0)
+        kinds = self._family.layer_types
+        return {kind: mask(kinds.index(kind)) for kind in set(kinds)}
 
 
 def _worth_batching(chunks: list[Chunk]) -> list[int]:

@@ -52,7 +52,7 @@ def check_kernels(kernels: Kernels, matrix_dtypes: set[torch.dtype]) -> None:
         x = torch.randn(29, 70, generator=generator)
         expected = x @ layer.weight.float().T
         kernels.prepare_weights(layer)
-        _compare(layer(x), expected)
+        compare(layer(x), expected)
 
     batch = PackedBatch([Chunk(0, (0,) * 40, 0, (1, 0), True)], torch.device("cpu"))
     queries, keys, values = (torch.randn(40, heads, 24, generator=generator) for heads in (4, 2, 2))
@@ -61,7 +61,7 @@ def check_kernels(kernels: Kernels, matrix_dtypes: set[torch.dtype]) -> None:
         pages = implementation.allocate(2, keys, values)
         implementation.store(pages, keys, values, batch)
         results.append(implementation.attend(queries, pages, batch, Scoring(0.2, window=35)))
-    _compare(results[0], results[1])
+    compare(results[0], results[1])
 
 
 def check_runner(runner: Runner, model: Any, context_length: int) -> None:
@@ -87,10 +87,10 @@ def check_runner(runner: Runner, model: Any, context_length: int) -> None:
     runner(Step((), released=(1,)))
     whole = [model(torch.tensor([ids], device=model.device)).logits[0] for ids in tokens]
     expected = [whole[c.sequence_id][c.end - 1] for step in steps[1:] for c in step.chunks]
-    _compare(actual, torch.stack(expected))
+    compare(actual, torch.stack(expected))
 
 
-def _compare(actual: Tensor, expected: Tensor) -> None:
+def compare(actual: Tensor, expected: Tensor) -> None:
     actual, expected = actual.float().flatten(1), expected.float().flatten(1)
     # Centred, because a large offset common to all logits would hide any error.
     spread = (expected - expected.mean(dim=1, keepdim=True)).norm(dim=1)

@@ -17,6 +17,7 @@ from xinf.model.llm.transformers.kernels.reference import Kernels
 from xinf.model.llm.transformers.packed import PackedRunner, PagedModel
 from xinf.model.llm.transformers.padded import MAX_PADDING_FACTOR, PaddedRunner
 from xinf.model.llm.transformers.verdicts import Verdicts, code_version
+from xinf.model.llm.transformers.vision.probe import Probe
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ class RunnerChooser:
     verdicts: Verdicts
     max_rows: int
     count_pages: Callable[[int], int]  # for a number of bytes per token
+    probe: Probe | None = None  # if the runner must also take images
 
     def choose(self, wanted: str) -> Choice:
         if wanted == "packed":
@@ -72,15 +74,17 @@ class RunnerChooser:
         if reason := self.family.why_not_packed():
             raise ValueError(f"this model cannot be packed: {reason}")
 
+        num_checked_pages = max(parity.NUM_PAGES, self.probe.num_pages if self.probe else 0)
+
         def small_runner() -> Runner:
             small = PagedModel(self.model, self.kernels, self.family.windows)
-            small.allocate(parity.NUM_PAGES)
+            small.allocate(num_checked_pages)
             return PackedRunner(small, self.model.device)
 
         self._check("packed runner", small_runner)
         paged = PagedModel(self.model, self.kernels, self.family.windows)
         num_pages = self.count_pages(paged.bytes_per_token)
-        paged.allocate(max(num_pages, parity.NUM_PAGES))
+        paged.allocate(max(num_pages, num_checked_pages))
         fused = _attempt("fused step", lambda: self._fused(paged))
         name = "packed runner, fused step" if fused else "packed runner"
         runner = fused or PackedRunner(paged, self.model.device)
@@ -130,6 +134,9 @@ class RunnerChooser:
                 parity.check_runner(make_runner(), self.model, length)
 
         self.verdicts.require(f"{name}, {self.kernels.name}", check)
+        if probe := self.probe:
+            name = f"{name}, {self.kernels.name}, images"
+            self.verdicts.require(name, lambda: probe.check(make_runner))
 
 
 def _attempt(name: str, build: Callable[[], Result]) -> Result | None:

@@ -18,7 +18,7 @@ class Verdicts:
         self._folder = cache_dir / "verdicts"
         self._subject = (
             code_version(),
-            (folder / "config.json").read_bytes(),
+            [path.read_bytes() for path in sorted(folder.glob("*config.json"))],
             [(file.st_size, file.st_mtime_ns) for file in files],
             circumstances,
         )

@@ -28,6 +28,7 @@ class Scoring:
     window: int | None = None  # counting the token itself
     softcap: float | None = None
     sinks: Tensor | None = None  # [query heads], a score that joins the softmax and has no value
+    ahead: Tensor | None = None  # [rows], how many later tokens of its chunk each row also sees
 
 
 class PackedBatch:

@@ -52,32 +52,37 @@ def attend_gathered(
     scoring: Scoring,
 ) -> Tensor:
     lengths = [chunk.end for chunk in batch.chunks]
-    sequences = zip(
-        queries.split([len(chunk.tokens) for chunk in batch.chunks]),
-        keys.split(lengths),
-        values.split(lengths),
-        strict=True,
-    )
-    return torch.cat([_attend_one(*sequence, scoring) for sequence in sequences])
+    reach = batch.positions if scoring.ahead is None else batch.positions + scoring.ahead
+    contexts = keys.split(lengths), values.split(lengths)
+    attended = []
+    for chunk, first_row, *context in zip(batch.chunks, batch.first_rows, *contexts, strict=True):
+        for start in range(chunk.start, chunk.end, _MAX_QUERIES):
+            stop = min(start + _MAX_QUERIES, chunk.end)
+            rows = slice(first_row + start - chunk.start, first_row + stop - chunk.start)
+            oldest = max(start - scoring.window + 1, 0) if scoring.window else 0
+            seen = slice(oldest, stop if scoring.ahead is None else chunk.end)
+            positions = torch.arange(seen.start, seen.stop, device=keys.device)
+            hidden = hidden_keys(batch.positions[rows], reach[rows], positions, scoring.window)
+            own_keys, own_values = (x[seen] for x in context)
+            attended.append(_attend(queries[rows], own_keys, own_values, hidden, scoring))
+    return torch.cat(attended)
 
 
-def _attend_one(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-    """The queries belong to the last of the keys' tokens."""
-    if len(queries) > _MAX_QUERIES:
-        cut = len(queries) // 2
-        earlier = _attend_one(queries[:-cut], keys[:-cut], values[:-cut], scoring)
-        return torch.cat([earlier, _attend_one(queries[-cut:], keys, values, scoring)])
-    if scoring.window:
-        reach = len(queries) + scoring.window - 1
-        keys, values = keys[-reach:], values[-reach:]
+def hidden_keys(queries: Tensor, reach: Tensor, keys: Tensor, window: int | None) -> Tensor:
+    """[queries, keys], from the positions of each and of the last key that each query sees."""
+    hidden = keys > reach[:, None]
+    return hidden | (keys <= queries[:, None] - window) if window else hidden
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scoring: Scoring
+) -> Tensor:
     grouped = queries.unflatten(1, (keys.shape[1], -1))
     # In float32, because unscaled products overflow float16 and are too coarse in bfloat16.
     scores = torch.einsum("qhgd,khd->hgqk", grouped.float(), keys.float()) * scoring.scale
     if scoring.softcap:
         scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
-    positions = torch.arange(len(keys), device=keys.device)
-    distance = positions[-len(queries) :, None] - positions
-    scores.masked_fill_((distance < 0) | (distance >= (scoring.window or len(keys))), -torch.inf)
+    scores.masked_fill_(hidden, -torch.inf)
     if scoring.sinks is not None:
         sinks = scoring.sinks.float().view(*scores.shape[:2], 1, 1)
         scores = torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], dim=-1)

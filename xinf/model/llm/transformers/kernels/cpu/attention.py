@@ -12,6 +12,7 @@ from torch import Tensor
 from xinf.engine.options import PAGE_SIZE
 from xinf.model.llm.transformers.kernels.cpu.jit import (
     Floats,
+    Ints,
     advance,
     exp,
     f32,
@@ -63,6 +64,7 @@ class _Attend(NamedTuple):
     softcap: float
     window: int
     sinks: Floats
+    ahead: Ints
 
 
 def allocate(num_pages: int, heads: int, key_width: int, value_width: int) -> Pages:
@@ -106,6 +108,7 @@ def attend(
         softcap=scoring.softcap or 0.0,
         window=scoring.window or 1 << 40,
         sinks=scoring.sinks,
+        ahead=scoring.ahead,
     )
 
 
@@ -168,13 +171,16 @@ def _attend_block(
         peaks[row] = _LOWEST if is_null(op.sinks) else op.sinks[query_head]
         totals[row] = 0 if is_null(op.sinks) else 1
 
-    oldest, end = max(position - op.window + 1, 0) // PAGE_SIZE * PAGE_SIZE, position + tokens
+    oldest, end = max(position - op.window + 1, 0) // PAGE_SIZE * PAGE_SIZE, 0
+    for token in range(tokens):
+        end = max(end, position + token + _ahead(op, first_row + token) + 1)
     for segment in range(oldest // _SEGMENT * _SEGMENT, end, _SEGMENT):
         start, stop = max(segment, oldest), min(segment + _SEGMENT, end)
         _score_keys(pool, table, head, start, stop, queries, scores, rows)
         for row in range(rows):
-            newest = position + row // op.group
-            low = min(max(newest - op.window + 1, start), stop) - start
+            own = position + row // op.group
+            newest = own + _ahead(op, first_row + row // op.group)
+            low = min(max(own - op.window + 1, start), stop) - start
             high = max(min(newest + 1, stop) - start, low)
             weights = row_of(scores, row)
             peak, total = _exponentiate(advance(weights, low), high - low, peaks[row], op.softcap)
@@ -189,6 +195,11 @@ def _attend_block(
         token, query_head = row // op.group, head * op.group + row % op.group
         out = advance(row_of(op.out, first_row + token), query_head * pool.value_width)
         _scale(row_of(sums, row), f32(1) / totals[row], out, pool.value_width)
+
+
+@jit
+def _ahead(op: _Attend, row: int) -> Any:
+    return 0 if is_null(op.ahead) else op.ahead[row]
 
 
 @jit

@@ -11,15 +11,16 @@ from xinf.model.llm.transformers.kernels.cpu.linear import linear
 from xinf.model.llm.transformers.kernels.cpu.program import Operation, Program, matrix
 from xinf.model.llm.transformers.kernels.cpu.rowwise import RmsNorm, Rotate, SiluGate
 from xinf.model.llm.transformers.kernels.paging import PackedBatch, Pages, Scoring
+from xinf.model.llm.transformers.vision.rows import ImageRows
 
 
 class FusedLlama:
     def __init__(
         self, model: Any, pages: Mapping[int, Pages], windows: list[int | None], max_rows: int
     ) -> None:
-        if model.config.hidden_act != "silu":
-            raise ValueError(f"the activation is {model.config.hidden_act}, not silu")
-        self._decoder, self._head = model.model, model.lm_head
+        self._decoder, self._head = model.get_decoder(), model.get_output_embeddings()
+        if (activation := self._decoder.config.hidden_act) != "silu":
+            raise ValueError(f"the activation is {activation}, not silu")
         attn, mlp = self._decoder.layers[0].self_attn, self._decoder.layers[0].mlp
         self._head_width = attn.head_dim
 
@@ -45,6 +46,7 @@ class FusedLlama:
     def __call__(self, batch: PackedBatch) -> Tensor:
         rows = batch.num_rows
         self._hidden[:rows] = embedded = self._decoder.embed_tokens(batch.tokens)
+        ImageRows(batch.chunks, batch.device).overwrite("inputs_embeds", self._hidden)
         cos, sin = self._decoder.rotary_emb(embedded, batch.positions[None])
         self._cos[:rows], self._sin[:rows] = cos[0], sin[0]
         parts = min(torch.get_num_threads(), len(self._scratch))
