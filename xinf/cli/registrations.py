@@ -50,7 +50,7 @@ def register(
         raise click.UsageError("A family is known to all workers. Give --worker-ip to the launch.")
     document = files.read_text(file)
     try:
-        families = parse_families(document, model_type if model_type in KINDS else None)
+        families = parse_families(document, next((k for k in KINDS if k == model_type), None))
     except InvalidRequestError as error:
         problem = error.message.removeprefix("model").lstrip(".: ")
         raise InvalidRequestError(f"{file.name}: {problem}") from None

@@ -49,7 +49,7 @@ class ChatOperations(GenerateOperations):
 
 class EmbeddingOperations(Handle):
     @operation
-    def create_embedding(self, input: str | Sequence[str], **kwargs: Any) -> Call[Json]:
+    def create_embedding(self, /, input: str | Sequence[str], **kwargs: Any) -> Call[Json]:
         """A vector for each text, in OpenAI's JSON. `kwargs` are the request's other fields."""
         body = {**kwargs, "model": self.model_uid, "input": input}
         return Call("POST", "/v1/embeddings", dict, body, timeout_s=None)
@@ -59,6 +59,7 @@ class RerankOperations(Handle):
     @operation
     def rerank(
         self,
+        /,
         documents: Sequence[str | Mapping[str, Any]],
         query: str,
         top_n: int | None = None,
@@ -84,6 +85,7 @@ class AudioOperations(Handle):
     @operation
     def transcriptions(
         self,
+        /,
         audio: bytes,
         language: str | None = None,
         prompt: str | None = None,

@@ -1,9 +1,9 @@
 """Reads a launch's engine options into a dataclass, and names the one that is wrong."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -40,7 +40,7 @@ def parse_options(
         if named.setdefault(name, value) != value:
             raise InvalidRequestError(f"{name}: set twice, to different values.", param=name)
     try:
-        options: T = _adapter(kind).validate_python(named)
+        options: T = _adapter(cast(Hashable, kind)).validate_python(named)
     except ValidationError as error:
         raise explain(error.errors()[0]) from None
     for name in named:

@@ -40,7 +40,7 @@ class Encoder(ABC):
     def __init__(self, loader: Any, path: Path, options: EncoderOptions, device_kind: str) -> None:
         # The tokenizer's own threads would take the cores from the model's.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        disable_progress_bar()  # type: ignore[no-untyped-call]
+        disable_progress_bar()
         self._model = loader(
             str(path),
             device=device_kind,

@@ -21,10 +21,13 @@ class Measure:
 
     def piece(self, start: int, stop: int) -> str:
         """The text of these tokens."""
-        first = self.encoding.token_to_chars(start)[0] if start else 0
+        first = self._span(start)[0] if start else 0
         if stop >= self.tokens:
             return self.text[first:]
-        return self.text[first : self.encoding.token_to_chars(stop - 1)[1]]
+        return self.text[first : self._span(stop - 1)[1]]
+
+    def _span(self, token: int) -> tuple[int, int]:
+        return self.encoding.token_to_chars(token) or (len(self.text), len(self.text))
 
 
 class Ruler:

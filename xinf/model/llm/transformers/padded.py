@@ -186,7 +186,8 @@ class PaddedRunner:
 
     def _masks(self, ahead: Tensor, arguments: dict[str, Any]) -> Any:
         """The decoder's masks for tokens that see later ones. A batch has none: it only decodes."""
-        cache, embedded, length = arguments["cache"], arguments["inputs_embeds"], ahead.shape[1]
+        cache, length = arguments["cache"], ahead.shape[1]
+        embedded: Tensor = arguments["inputs_embeds"]
 
         def mask(layer: int) -> Tensor:
             window = self._family.windows[layer]
