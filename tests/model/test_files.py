@@ -9,12 +9,13 @@ import pytest
 from tests.model.ggufs import write_gguf
 from xinf.errors import InvalidRequestError, LaunchError
 from xinf.model.cache import has_all_weights
-from xinf.model.files import choose_gguf, needed_files, projector_for
+from xinf.model.files import choose_gguf, needed_files, projector_for, weight_files
 from xinf.model.gguf import file_type, read_metadata
 from xinf.model.local import find_projector
 from xinf.model.memory import Architecture
 from xinf.model.survey import Survey
 
+INDEX = "model.safetensors.index.json"
 REPO = [
     "README.md",
     "mmproj-F16.gguf",
@@ -127,6 +128,25 @@ def test_only_one_copy_of_the_weights_is_downloaded_and_no_code():
     assert needed_files(names, None, "") == ["config.json", "tokenizer.json", "pytorch_model.bin"]
     assert needed_files([*names, "model.safetensors"], None, "")[2:] == ["model.safetensors"]
     assert needed_files(["config.json", "x.gguf"], None, "") == ["x.gguf"]
+
+
+def test_code_is_downloaded_for_a_launch_that_trusts_it():
+    names = ["config.json", "modeling.py", "model.safetensors"]
+    assert needed_files([*names, "examples/demo.py"], None, "", with_code=True) == names
+
+
+@pytest.mark.parametrize(
+    ("weights", "others"),
+    [
+        (["layers-0.safetensors", "outside.safetensors"], [INDEX]),
+        (["model-1.safetensors", "mtp.safetensors"], [INDEX, "consolidated.safetensors"]),
+        (["model.safetensors-00001-of-00001.safetensors"], [INDEX, "adapter_model.safetensors"]),
+        (["model.safetensors"], ["model.fp32-00001-of-00002.safetensors", "extra.safetensors"]),
+        (["pytorch_model.bin"], ["pytorch_model.fp16.bin", "model.fp16.safetensors"]),
+    ],
+)
+def test_the_weights_are_an_indexs_shards_by_any_name_and_no_second_precision(weights, others):
+    assert weight_files([*others, *weights]) == weights
 
 
 def test_a_download_that_lacks_a_shard_does_not_count_as_cached(tmp_path):

@@ -1,20 +1,25 @@
 """Downloads through the hubs' real SDKs, from a hub on loopback, and the cache that they fill."""
 
 import asyncio
+import json
 import os
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import pytest
 
 from tests.hub import TOKEN, Hub
 from tests.model.ggufs import write_gguf
+from xinf.cluster.launches import from_request
 from xinf.errors import ConflictError, InvalidRequestError, LaunchError
 from xinf.model.cache import list_cached, remove_cached, repo_folder
 from xinf.model.download import fetch, survey
 from xinf.model.local import find_projector
+from xinf.model.resolve import resolve
 from xinf.model.spec import HubRepo
+from xinf.protocol.management import LaunchRequest
 
 USUAL = "chat-Q4_K_M.gguf"
 PARTS = ["F16/chat-F16-00001-of-00002.gguf", "F16/chat-F16-00002-of-00002.gguf"]
@@ -89,6 +94,26 @@ def test_a_projector_comes_with_the_first_quantization_and_goes_with_the_last(hu
     for name, is_kept in ((USUAL, True), (PARTS[0], False)):
         remove_cached(f"acme/chat/{name}", {}, dry_run=False)
         assert projector.exists() == is_kept
+
+
+def test_code_is_fetched_only_once_a_launch_trusts_it(hub, tmp_path):
+    classes = {"AutoModel": "network.Net", "AutoConfig": "acme/base--settings.Config"}
+    texts = dict.fromkeys(["tokenizer.json", "model.safetensors", "network.py", "layers.py"], "{}")
+    for name, text in (texts | {"config.json": json.dumps({"auto_map": classes})}).items():
+        hub.files[name] = tmp_path / "hub" / name
+        hub.files[name].write_text(text)
+
+    def code_after(**fields):
+        request = LaunchRequest(model_name="acme/chat", **fields)
+        folder = download(from_request(request, resolve(request, {})).spec.source)
+        return {path.name for path in folder.glob("*.py")}
+
+    with mock.patch.dict(os.environ, XINF_ALLOW_REMOTE_CODE="1"):
+        assert code_after() == set()
+        assert code_after(trust_remote_code=True) == {"network.py", "layers.py"}
+        hub.requests.clear()
+        assert code_after(trust_remote_code=True)
+    assert hub.requests == []
 
 
 def test_deleting_reaches_nothing_outside_the_cache(hub, tmp_path):

@@ -10,7 +10,7 @@ from xinf.cluster.state import Constraints, Launch, Pin
 from xinf.errors import InvalidRequestError
 from xinf.model.kinds import KINDS
 from xinf.model.memory import Architecture
-from xinf.model.spec import GGUF, ModelSpec
+from xinf.model.spec import GGUF, HubRepo, ModelSpec
 from xinf.model.survey import Survey
 from xinf.model.trust import check_variables
 from xinf.protocol.management import LaunchRequest, ModelType, Placement, is_valid_uid
@@ -36,7 +36,10 @@ def from_request(request: LaunchRequest, spec: ModelSpec) -> Launch:
         idle_timeout=request.idle_timeout,
         request_limits=request.request_limits,
     )
-    device = next((each.device for each in candidates(launch) if each.device), None)
+    backends = candidates(launch)
+    if isinstance(spec.source, HubRepo) and any(each.trust_remote_code for each in backends):
+        launch = replace(launch, spec=replace(spec, source=replace(spec.source, with_code=True)))
+    device = next((each.device for each in backends if each.device), None)
     if request.replica_config:
         pins = _pins(request, uid, device)
         # Replicas that a scale-up adds are like the first, but go anywhere.

@@ -6,6 +6,7 @@ Hugging Face's are in its standard cache. The other hubs' are under XINF_HOME in
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -22,7 +23,8 @@ from xinf.model.spec import GGUF, Hub, HubRepo
 from xinf.model.survey import Survey
 from xinf.protocol.cache import CachedModel
 
-_TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json")
+_TOKENIZER_FILES = "tokenizer.json *.model *.tiktoken vocab.json vocab.txt tekken.json".split()
+_CLASS = re.compile(r'"(\w+)\.\w+"')
 
 
 def repo_folder(repo: HubRepo) -> Path:
@@ -42,7 +44,8 @@ def find_cached(repo: HubRepo) -> Path | None:
     """The model's folder or first GGUF file, if all that it needs is on disk."""
     folder = snapshot_folder(repo)
     if repo.gguf is None:
-        return folder if _is_complete(folder) else None
+        lacks_code = repo.with_code and not _has_all_code(folder)
+        return folder if _is_complete(folder) and not lacks_code else None
     with suppress(InvalidRequestError):  # the hub may have what the cache lacks
         return folder / files.choose_gguf(list_files(folder), repo.gguf, repo.id)[0]
     return None
@@ -215,6 +218,16 @@ def _has_all_modules(folder: Path) -> bool:
         return all((folder / path).exists() for path in stored)
     except (LaunchError, OSError, ValueError, LookupError, TypeError, AttributeError):
         return True  # no download would mend it, and the load says what is wrong
+
+
+def _has_all_code(folder: Path) -> bool:
+    """The modules that its settings name. "owner/name--module.Class" is another repository's."""
+    for path in folder.glob("*config.json"):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            named = json.dumps(json.loads(path.read_bytes())["auto_map"])
+            if not all((folder / f"{name}.py").exists() for name in _CLASS.findall(named)):
+                return False
+    return True
 
 
 def _no_modules_mark(snapshot: Path) -> Path:

@@ -64,7 +64,7 @@ def _needed(remote: Remote) -> dict[str, int]:
     """The sizes of the model's files, in the order to fetch them."""
     listed = remote.sizes()
     names = {name for name in listed if {"", ".."}.isdisjoint(name.split("/"))}
-    needed = files.needed_files(names, remote.repo.gguf, remote.repo.id)
+    needed = files.needed_files(names, remote.repo.gguf, remote.repo.id, remote.repo.with_code)
     return {name: listed[name] for name in needed}
 
 

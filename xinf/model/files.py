@@ -10,7 +10,9 @@ AUTO = "auto"
 # Four bits first, as llama.cpp and Ollama do, and then the nearest in quality.
 PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q5_K_M", "Q5_0", "Q6_K", "Q8_0", "F16", "BF16")
 
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the first kind that a model has
+_INDEX = "model.safetensors.index.json"
+# Beside the weights that transformers reads: another precision, Mistral's own format, an adapter.
+_OTHER_WEIGHTS = re.compile(r"(pytorch_)?model\.(fp|bf)\d+[.-]|consolidated|adapter_model")
 _SETTINGS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
 MODULES = "modules.json"  # lists the stages of a sentence-transformers model
 _MODULE_FILE = re.compile(r"\d+_\w+/[^/]+")  # such as 1_Pooling/config.json
@@ -82,19 +84,24 @@ def _base_name(name: str) -> str:
 
 def weight_files(names: Iterable[str]) -> list[str]:
     """One copy of the weights in transformers' format, of the files at a model's top level."""
-    names = sorted(name for name in names if "/" not in name)
-    kinds = ([name for name in names if fnmatch(name, pattern)] for pattern in _WEIGHTS)
+    names = sorted(name for name in names if "/" not in name and not _OTHER_WEIGHTS.match(name))
+    # The shards of an index can have any names, such as layers-0.safetensors or mtp.safetensors.
+    patterns = "*.safetensors" if _INDEX in names else "model*.safetensors", "pytorch_model*.bin"
+    kinds = ([name for name in names if fnmatch(name, pattern)] for pattern in patterns)
     return next(filter(None, kinds), [])
 
 
-def needed_files(names: Collection[str], gguf: str | None, where: str) -> list[str]:
+def needed_files(
+    names: Collection[str], gguf: str | None, where: str, with_code: bool = False
+) -> list[str]:
     """One GGUF model and its projector, or the settings, the tokenizer and one copy of the weights.
 
     The weights come last, so that a folder which has them is complete.
     """
     weights = weight_files(names)
     if gguf is None and weights and "config.json" in names:
-        return _settings_files(names) + _module_files(names) + weights
+        code = [name for name in names if with_code and name.endswith(".py") and "/" not in name]
+        return _settings_files(names) + sorted(code) + _module_files(names) + weights
     if gguf is None and not gguf_models(names):
         raise InvalidRequestError(
             f"{where} is not a model: it needs a config.json with weights as safetensors or "

@@ -19,6 +19,7 @@ class HubRepo:
     # Which of its GGUF files: a quantization, a file's name, or "auto" for the usual choice.
     # Without this, GGUF is taken only from a repository that has no other weights.
     gguf: str | None = None
+    with_code: bool = False  # its Python files too, for a launch that trusts them
 
 
 @dataclass(frozen=True, slots=True)

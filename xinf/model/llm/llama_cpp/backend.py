@@ -144,7 +144,8 @@ def _examine(version: str) -> Installation:
 
 
 def _adapter_file(name: str, path: str) -> str:
-    files = sorted(Path(path).glob("*.gguf")) if Path(path).is_dir() else [Path(path)]
+    given = Path(path).expanduser()
+    files = sorted(given.glob("*.gguf")) if given.is_dir() else [given]
     if len(files) != 1 or not files[0].is_file():
         raise LaunchError(
             f"The adapter {name!r} should be one GGUF file, and {path} is not. llama.cpp's "
