@@ -1,5 +1,6 @@
 """Launching by hub id, on a server whose model cache starts empty."""
 
+import asyncio
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from tests.cli.commands import output, xinf
 from tests.hub import Hub, smol_files
 from tests.model.ggufs import write_gguf
 from tests.servers import SMOL, Server, Worker, free_port, is_gone, wait_until
+from xinf.errors import LaunchError
+from xinf.model.download import fetch, survey
+from xinf.model.spec import HubRepo
 
 
 @pytest.fixture(scope="module")
@@ -122,14 +126,19 @@ def test_a_dry_run_downloads_no_weights(fresh, hub):
     assert not any(path.endswith(".safetensors") for path in hub.requests)
 
 
-def test_without_a_network_a_cached_model_launches_and_another_says_why_not(tmp_path):
-    smol_files()
-    env = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HUB_OFFLINE": "0"}
-    with Server(tmp_path, env) as server:
-        server.launch(SMOL, context_length=2048)
-        reply = server.post("/v1/models", {"model_name": "acme/elsewhere"})
-        assert reply.json()["error"]["type"] == "launch_error"
-        assert "acme/elsewhere" in reply.json()["detail"]
+def test_without_a_network_a_cached_model_is_found_and_another_says_why_not(monkeypatch):
+    folder = smol_files()["config.json"].parent
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    assert asyncio.run(survey(HubRepo(SMOL))).config["model_type"] == "llama"
+    assert asyncio.run(fetch(HubRepo(SMOL), print)) == folder
+    with monkeypatch.context() as patch:
+        patch.setattr("xinf.model.download._SURVEY_SECONDS", 1)  # the hub's client retries for 23
+        with pytest.raises(LaunchError, match=r"acme/elsewhere is not cached.* HF_ENDPOINT"):
+            asyncio.run(survey(HubRepo("acme/elsewhere")))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(LaunchError, match=r"acme/elsewhere.* offline"):
+        asyncio.run(survey(HubRepo("acme/elsewhere")))
 
 
 def test_a_download_ends_with_a_server_that_is_killed(tmp_path):

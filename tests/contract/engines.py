@@ -30,6 +30,7 @@ ENGINES = (
     Engine(
         "llama.cpp",
         smol_gguf,
+        {"n_threads": 1},  # more would spin while the other test process has the cores
         tolerance=0.1,  # its activations and KV cache are float16
         refuses=("prompt logprobs", "two penalties"),
         route="/completion",

@@ -1,5 +1,6 @@
 """What stock transformers makes of the test model, in float32."""
 
+from contextlib import contextmanager
 from functools import cache
 
 from tests.servers import SMOL
@@ -19,6 +20,19 @@ def _model():
     return AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32").requires_grad_(False)
 
 
+@contextmanager
+def _on_one_thread():
+    """More would spin while the other test process has the cores."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def encode(text):
     return tuple(tokenizer().encode(text))
 
@@ -34,6 +48,7 @@ def decode(token_ids):
 
 
 @cache
+@_on_one_thread()
 def greedy(prompt, max_tokens, *processors, **options):
     import torch
 
@@ -46,6 +61,7 @@ def greedy(prompt, max_tokens, *processors, **options):
 
 
 @cache
+@_on_one_thread()
 def logprobs(token_ids):
     """[position, vocabulary]: of the token that follows each of these."""
     import torch

@@ -43,6 +43,7 @@ def adapter(tmp_path_factory):
 def engine(adapter):
     options = {
         "n_ctx": 300,
+        "n_threads": 1,
         "n_parallel": 4,
         "kv_cache_tokens": 700,
         "cache_type_k": "q8_0",

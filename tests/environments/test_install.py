@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tomllib
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -65,7 +66,9 @@ def installing(gate, *flags):
     """An install that has all but finished, and waits for `gate` to be removed."""
     env = os.environ | {"GATE": str(gate)}
     command = [*XINF, *INSTALL, *flags]
-    with subprocess.Popen(command, env=env, start_new_session=True) as process:
+    # A test run in the background ignores SIGINT, and its children would too.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, env=env, start_new_session=True, preexec_fn=heed) as process:
         try:
             wait_until(gate.exists, "the install reaches its last step")
             yield process
@@ -126,7 +129,7 @@ def test_an_interrupted_install_keeps_the_earlier_one_and_is_cleared_away(tmp_pa
     before = builds()
     with installing(tmp_path / "gate", "--force") as process:
         os.killpg(process.pid, how)
-        assert process.wait() != 0
+        assert process.wait(60) != 0
     assert [(folder() / "current").resolve()] == before
     assert SGLangBackend.installation().version == SGLANG
     if how == signal.SIGKILL:
