@@ -178,6 +178,16 @@ def test_thinking_comes_as_a_block_that_can_be_sent_back(sdk, scripted, stream, 
     assert after([thinking, text], {"type": "thinking_turns", "value": 1}) == after([text]) + size
 
 
+@both_ways
+def test_thinking_is_closed_at_its_budget_and_an_answer_follows(sdk, scripted, stream):
+    thinking = {"type": "enabled", "budget_tokens": 1}
+    shaped = {"format": {"type": "json_schema", "schema": {"const": 4}}}
+    reply = send(sdk, scripted, thinking=thinking, output_config=shaped, stream=stream)
+    thought, text = reply.content
+    assert (thought.thinking, text.text, reply.stop_reason) == ("Two and two", "4", "end_turn")
+    assert prompt_tokens(reply) == count(sdk, scripted, ASK, thinking=thinking)
+
+
 def test_a_request_as_claude_code_sends_it_gets_well_formed_events(smol, scripted):
     body = {
         "model": scripted,

@@ -1,17 +1,11 @@
 """Several choices, several prompts, scores and tokens."""
 
-import json
-import math
 from collections import defaultdict
 from itertools import accumulate
 
 import pytest
 
 from tests.servers import SMOL
-from xinf.api.dialects.openai_reply import ChatReply, CompletionReply
-from xinf.model.llm.deltas import Delta, ScoredToken, Scores
-from xinf.model.llm.generation import Ending
-from xinf.protocol.openai import GenerationBody
 
 QUESTION = [{"role": "user", "content": "Name a colour."}]
 PROMPTS = ["one, two, three,", "Monday, Tuesday,"]
@@ -102,14 +96,6 @@ def test_tokens_that_split_a_character_keep_their_bytes_and_offsets(client):
     parts = [token.removeprefix("bytes:") for token in scores.tokens[1:-1]]
     assert "".join(parts) == r"\xf0\x9f\xa6\xa9"
     assert scores.text_offset == [0, *[1] * len(parts), 2]
-
-
-@pytest.mark.parametrize("kind", [ChatReply, CompletionReply])
-@pytest.mark.parametrize("logprob", [-math.inf, math.nan])
-def test_a_score_that_json_cannot_hold_is_openais_floor(kind, logprob):
-    deltas = [Delta(0, Scores((ScoredToken(b"a", logprob, ((b"b", logprob),)),)))]
-    whole = kind(GenerationBody(model="m"), 1).whole(deltas, Ending("stop"))
-    assert "-9999" in json.dumps(whole, allow_nan=False)
 
 
 @pytest.mark.parametrize("prefix", ["", "/v1"])

@@ -1,6 +1,7 @@
 """From a request to its deltas, with SmolLM2's tokenizer and an engine whose outputs are given."""
 
 import asyncio
+import math
 from dataclasses import replace
 
 import pytest
@@ -164,6 +165,14 @@ async def test_an_abort_delivers_the_text_so_far(stage):
     assert (stage.parts(1), stage.ending.reason) == ([Finish("abort")], "abort")
 
 
+@pytest.mark.parametrize("logprob", [-math.inf, math.nan])
+async def test_a_score_that_json_cannot_hold_is_openais_floor(stage, logprob):
+    [request] = await stage.ask(HELLO, logprobs=1)
+    [hi] = stage.vocabulary.encode("Hi", False)
+    await stage.say(request, "Hi", scores=(TokenScore(hi, logprob, ((hi, logprob),)),))
+    assert stage.parts()[-1] == Scores((ScoredToken(b"Hi", -9999, ((b"Hi", -9999),)),))
+
+
 @pytest.mark.parametrize("max_tokens", [0, 1])
 async def test_echo_scores_the_prompt_and_every_token_that_was_asked_for(stage, max_tokens):
     prompt = tuple(stage.vocabulary.encode("<|im_start|>Hi", False))
@@ -202,6 +211,47 @@ async def test_reasoning_is_counted_and_a_call_is_the_finish_reason(vocabulary):
     assert stage.parts()[-1] == Finish("tool_calls")
     tags = len(vocabulary.encode("<think></think>", False))
     assert 3 <= stage.ending.reasoning_tokens <= 3 + tags
+
+
+@pytest.fixture
+async def thinker(vocabulary):
+    return Stage(vocabulary, reasoning_tags=("<think>", "</think>"))
+
+
+async def test_reasoning_over_its_budget_is_closed_and_a_new_request_answers(thinker):
+    [first] = await thinker.ask(HELLO, reasoning_budget=4, max_tokens=50)
+    await thinker.say(first, "<think>one", num_cached_tokens=3)
+    thinker.capacity = 1  # a full queue only puts it off
+    await thinker.say(first, " two three four")
+    assert [*thinker.live.values()] == [first]
+    thinker.capacity = 2
+    await thinker.say(first, " five")
+
+    [sequel] = thinker.live.values()
+    reply = sequel.prompt[len(first.prompt) :]
+    assert thinker.vocabulary.decode(list(reply)) == "<think>one two three four five\n</think>\n\n"
+    assert sequel.max_tokens == 50 - len(reply)
+    await thinker.say(sequel, "Six", "stop", num_cached_tokens=len(sequel.prompt) - 1)
+    assert thinker.parts() == [Reasoning("one two three four five"), Text("Six"), Finish("stop")]
+    assert (thinker.ending.prompt_tokens, thinker.ending.cached_tokens) == (len(first.prompt), 3)
+
+
+@pytest.mark.parametrize("is_spent", [False, True])
+async def test_an_abort_ends_a_reply_on_either_side_of_its_budget(thinker, is_spent):
+    [first] = await thinker.ask(HELLO, reasoning_budget=1)
+    thought = Output(first.id, tuple(thinker.vocabulary.encode("<think>one two", False)))
+    thinker.emit([thought])
+    if is_spent:
+        await asyncio.sleep(0)
+    thinker.model.abort("r")
+    await asyncio.sleep(0)
+    assert (thinker.live, thinker.ending.reason) == ({}, "abort")
+
+
+async def test_a_budget_that_leaves_no_room_for_an_answer_changes_nothing(thinker):
+    [first] = await thinker.ask(HELLO, reasoning_budget=1, max_tokens=6)
+    await thinker.say(first, "<think>one two")
+    assert [*thinker.live.values()] == [first]
 
 
 @pytest.mark.parametrize(

@@ -145,7 +145,7 @@ class NamedChoice(Body):
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "disabled"]
     display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
-    budget_tokens: Inert = None  # a target, which open models are not trained to read
+    budget_tokens: Count | None = None
 
 
 class SchemaFormat(Body):

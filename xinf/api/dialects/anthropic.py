@@ -39,6 +39,7 @@ async def create_message(body: wire.MessageRequest, caller: Calling) -> Response
         stream=body.stream,
         format=_format(body),
         counts_first=body.stream,
+        reasoning_budget=body.thinking.budget_tokens,
     )
     return GenerationResponse(request, Entry(reply.id, None, body.model, caller), reply)
 

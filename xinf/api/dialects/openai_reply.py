@@ -1,7 +1,6 @@
 """Words a generation as OpenAI's chat and completion routes do."""
 
 import codecs
-import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -24,8 +23,6 @@ from xinf.model.llm.deltas import (
 )
 from xinf.model.llm.generation import Ending
 from xinf.protocol.openai import GenerationBody
-
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for a log probability that JSON cannot hold
 
 _Said = Text | Reasoning | CallStart | CallArguments
 
@@ -186,7 +183,7 @@ class ChatReply(_Reply):
     def _logprobs(self, index: int, tokens: Sequence[ScoredToken]) -> Json:
         def entry(piece: bytes, logprob: float | None) -> Json:
             token = piece.decode(errors="backslashreplace")
-            return {"token": token, "logprob": _finite(logprob), "bytes": list(piece)}
+            return {"token": token, "logprob": logprob, "bytes": list(piece)}
 
         content = [
             entry(token.piece, token.logprob) | {"top_logprobs": [entry(*top) for top in token.top]}
@@ -228,7 +225,7 @@ class CompletionReply(_Reply):
     def _logprobs(self, index: int, tokens: Sequence[ScoredToken]) -> Json:
         return {
             "tokens": [_spelled(token.piece) for token in tokens],
-            "token_logprobs": [_finite(token.logprob) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [_likeliest(token) for token in tokens],
             "text_offset": [self._offsets[index].advance(token.piece) for token in tokens],
         }
@@ -237,10 +234,6 @@ class CompletionReply(_Reply):
 def _new_call(name: str) -> Json:
     function = {"name": name, "arguments": ""}
     return {"id": f"call_{uuid4().hex[:24]}", "type": "function", "function": function}
-
-
-def _finite(logprob: float | None) -> float | None:
-    return logprob if logprob is None or math.isfinite(logprob) else _IMPOSSIBLE
 
 
 def _spelled(piece: bytes) -> str:
@@ -256,7 +249,7 @@ def _likeliest(token: ScoredToken) -> Json | None:
         return None
     likeliest: Json = {}
     for piece, logprob in (*token.top, (token.piece, token.logprob)):
-        likeliest.setdefault(_spelled(piece), _finite(logprob))
+        likeliest.setdefault(_spelled(piece), logprob)
     return likeliest
 
 

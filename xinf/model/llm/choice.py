@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xinf.engine.request import FinishReason, Output, Request, TokenScore
+from xinf.model.llm.budget import Budget
 from xinf.model.llm.deltas import CallStart, Finish, Part, PromptCounts, ScoredToken, Scores, Text
 from xinf.model.llm.detokenizer import Detokenizer
 from xinf.model.llm.generation import GenerationRequest
@@ -27,17 +28,32 @@ class Choice:
     clock: TokenClock
     pieces: Sequence[bytes]  # by token id, if scores were asked for
     echo: str | None  # the prompt's text, until it has been delivered
+    budget: Budget | None = None  # until it is spent
+    sequel: Request | None = None  # the engine's request from then on
     reason: FinishReason | None = None  # once it has ended
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
     has_called: bool = False
 
+    @property
+    def engine_id(self) -> str:
+        return (self.sequel or self.request).id
+
+    @property
+    def is_over_budget(self) -> bool:
+        if self.budget is None or not self.parser.is_reasoning:
+            return False
+        return self.reasoning_tokens >= self.budget.tokens
+
     def advance(self, output: Output, now: float) -> list[Part]:
         """Take in an output that is no error. If the choice ends, the last part is its `Finish`."""
         if output.token_ids:
             self.clock.tick(now, len(output.token_ids))
-        self.cached_tokens = max(self.cached_tokens, output.num_cached_tokens)
+        if self.sequel is None:
+            self.cached_tokens = max(self.cached_tokens, output.num_cached_tokens)
+        if self.budget:
+            self.budget.written.extend(output.token_ids)
         parts: list[Part] = []
         if self.asked.counts_first and output.token_ids and not self.completion_tokens:
             parts.append(PromptCounts(len(self.request.prompt), self.cached_tokens))
@@ -97,6 +113,9 @@ class Choice:
         return [Scores(tuple(map(self._spell, scores)))] if is_wanted else []
 
     def _spell(self, score: TokenScore) -> ScoredToken:
-        top = ((self.pieces[id_], max(logprob, _LOWEST_LOGPROB)) for id_, logprob in score.top)
-        logprob = max(score.logprob, _LOWEST_LOGPROB)
-        return ScoredToken(self.pieces[score.token_id], logprob, tuple(top))
+        top = ((self.pieces[id_], _finite(logprob)) for id_, logprob in score.top)
+        return ScoredToken(self.pieces[score.token_id], _finite(score.logprob), tuple(top))
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB  # NaN too

@@ -53,6 +53,7 @@ class GenerationRequest:
     echo: bool = False  # each choice begins with its prompt, scored too if `logprobs` is set
     adapter: str | None = None  # the name of a LoRA adapter
     counts_first: bool = False  # each choice begins with its `PromptCounts`
+    reasoning_budget: int | None = None  # the tokens after which a choice's reasoning is closed
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from xinf.engine.engine import EngineStats
 from xinf.engine.request import Output, check_token_ids
-from xinf.errors import InvalidRequestError, OverloadedError
+from xinf.errors import InvalidRequestError, OverloadedError, UnavailableError
 from xinf.model.info import ModelInfo
 from xinf.model.llm.answer import Answer, Sink
 from xinf.model.llm.backend import TokenEngine
@@ -33,7 +33,7 @@ class LanguageModel:
         self._engine = engine
         self._spelling = Spelling(tokenizer.vocabulary, engine.info.vocab_size)
         self._planner = Planner(spec, tokenizer, self._spelling, engine.info)
-        self._intake = Intake(spec.name, has_vision="vision" in tokenizer.abilities)
+        self._intake = Intake(spec.name, "vision" in tokenizer.abilities, engine.info.why_no_vision)
         self._planning: set[str] = set()
         self._answers: dict[str, Answer] = {}
         self._live: dict[str, tuple[Answer, Choice]] = {}  # by the id of the engine's request
@@ -80,8 +80,9 @@ class LanguageModel:
         self._planning.discard(request_id)
         if answer := self._answers.get(request_id):
             for choice in answer.choices:
+                choice.budget = None  # or a late output could start its sequel
                 if choice.reason is None:
-                    self._engine.abort(choice.request.id)
+                    self._engine.abort(choice.engine_id)
 
     def stats(self) -> EngineStats:
         return self._engine.stats()
@@ -119,20 +120,37 @@ class LanguageModel:
                 continue
             try:
                 answer.write(choice, choice.advance(output, now))
+                if choice.reason is None and choice.is_over_budget:
+                    self._close_reasoning(answer, choice, now)
             except Exception as error:  # one request's fault must not cost the others their step
                 logger.exception("Could not read the output of %s", output.request_id)
                 self._end(answer, f"Could not read the model's output: {error}")
                 continue
             if choice.reason is not None:
-                del self._live[output.request_id]
+                del self._live[choice.engine_id]
                 if output.finish_reason is None:
-                    self._engine.abort(output.request_id)
+                    self._engine.abort(choice.engine_id)
                 if answer.is_complete:
                     self._end(answer)
+
+    def _close_reasoning(self, answer: Answer, choice: Choice, now: float) -> None:
+        budget = choice.budget
+        assert budget is not None
+        if (sequel := budget.sequel(choice.request)) is None:
+            choice.budget = None
+            return
+        try:
+            self._engine.submit(sequel)
+        except (OverloadedError, UnavailableError):
+            return  # it reasons on, and its next token tries again
+        self._engine.abort(choice.request.id)
+        self._live[sequel.id] = self._live.pop(choice.request.id)
+        choice.budget, choice.sequel = None, sequel
+        answer.write(choice, choice.advance(Output(sequel.id, budget.closing), now))
 
     def _end(self, answer: Answer, error: str | None = None) -> None:
         del self._answers[answer.id]
         for choice in answer.choices:
-            if self._live.pop(choice.request.id, None):
-                self._engine.abort(choice.request.id)
+            if self._live.pop(choice.engine_id, None):
+                self._engine.abort(choice.engine_id)
         answer.end(error)

@@ -4,10 +4,12 @@ import hashlib
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 from xinf.engine.engine import EngineInfo
 from xinf.engine.request import Request, SamplingParams, check_request
 from xinf.errors import InvalidRequestError
+from xinf.model.llm.budget import Budget
 from xinf.model.llm.chat import Chat
 from xinf.model.llm.choice import Choice
 from xinf.model.llm.detokenizer import Detokenizer
@@ -37,12 +39,18 @@ class Planner:
     def plan(self, asked: GenerationRequest) -> list[Choice]:
         self._check(asked)
         context_length = self._engine.context_length
-        prepared = [self._tokenizer.prepare(p, context_length, asked.format) for p in asked.prompts]
+        has_budget = asked.reasoning_budget is not None
+        prepared = [
+            self._tokenizer.prepare(prompt, context_length, asked.format, has_budget)
+            for prompt in asked.prompts
+        ]
         requests = [self._request(asked, each) for each in prepared]
         plans = [each.plan for each in prepared]
         requests = _within_score_limit(asked, requests, context_length)
-        grammars = {plan.grammar for plan in plans if plan.grammar is not None}
-        compiled = {grammar: self._compile(asked, grammar) for grammar in grammars}
+        compiled = cache(partial(self._compile, asked))
+
+        def constrain(grammar: Grammar | None) -> GrammarConstraint | None:
+            return compiled(grammar).copy() if grammar else None
 
         choices: list[Choice] = []
         for prompt, request, plan in zip(asked.prompts, requests, plans, strict=True):
@@ -52,9 +60,13 @@ class Planner:
                     request,
                     id=f"{asked.id}/{len(choices)}",
                     sampling=_reseeded(asked.sampling, number),
-                    constraint=compiled[plan.grammar].copy() if plan.grammar else None,
+                    constraint=constrain(plan.grammar),
                 )
-                choices.append(self._choice(len(choices), asked, own, plan, echo))
+                choice = self._choice(len(choices), asked, own, plan, echo)
+                if plan.shortcut and asked.reasoning_budget is not None:
+                    closing, rest = plan.shortcut.closing, constrain(plan.shortcut.grammar)
+                    choice.budget = Budget(asked.reasoning_budget, closing, rest, context_length)
+                choices.append(choice)
         return choices
 
     def _check(self, asked: GenerationRequest) -> None:

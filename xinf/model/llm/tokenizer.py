@@ -14,7 +14,7 @@ from xinf.model.llm.parsing.format import NAME, Expected, choose_format
 from xinf.model.llm.parsing.formats.hermes import Hermes
 from xinf.model.llm.parsing.lark import Lark, MarkerToken
 from xinf.model.llm.parsing.parser import FormatParser
-from xinf.model.llm.parsing.reply import ReplyPlan
+from xinf.model.llm.parsing.reply import Grammar, ReplyPlan, Shortcut
 from xinf.model.llm.template import RESERVED_VARIABLES, ChatTemplate
 from xinf.model.llm.vocabulary import Vocabulary
 from xinf.model.spec import ModelSpec
@@ -74,11 +74,15 @@ class Tokenizer:
         self.stop_token_ids = spec.stop_token_ids | vocabulary.stop_token_ids | ends_of_calls
 
     def prepare(
-        self, prompt: Prompt, context_length: int, format: OutputFormat | None = None
+        self,
+        prompt: Prompt,
+        context_length: int,
+        format: OutputFormat | None = None,
+        has_budget: bool = False,
     ) -> Prepared:
         if isinstance(prompt, Chat):
             text = self.render(prompt)
-            plan = self._plan(prompt, text, format)
+            plan = self._plan(self._expect(prompt, text, format), format, has_budget)
             tokens, images = self._tokenize_chat(prompt, text, context_length)
             return Prepared(tokens, plan, images)
         tokens = self.encode(prompt, context_length)
@@ -136,7 +140,7 @@ class Tokenizer:
             )
         _check_tools(chat)
 
-    def _plan(self, chat: Chat, prompt: str, format: OutputFormat | None) -> ReplyPlan:
+    def _expect(self, chat: Chat, prompt: str, format: OutputFormat | None) -> Expected:
         stage = reasoning.stage(prompt, chat, self._tags) if self._tags else "over"
         start: Literal["turn", "reasoning", "answer"] = "turn"
         if stage == "open":
@@ -151,7 +155,7 @@ class Tokenizer:
             )
         choice = chat.tool_choice
         is_named = isinstance(choice, Tool)
-        expected = Expected(
+        return Expected(
             tools=(choice,) if isinstance(choice, Tool) else () if choice == "none" else chat.tools,
             must_call=is_named or choice == "required",
             parallel=chat.parallel_tool_calls and not is_named,
@@ -159,11 +163,10 @@ class Tokenizer:
             tags=None if stage == "over" else self._tags,
             start=start,
         )
-        grammar = None
-        if expected.is_constrained:
-            param = format.param if format and not expected.must_call else "tools"
-            lark = Lark(self._marker_tokens, param)
-            grammar = lark.finish(self._format.grammar(lark, expected))
+
+    def _plan(self, expected: Expected, format: OutputFormat | None, has_budget: bool) -> ReplyPlan:
+        param = format.param if format and not expected.must_call else "tools"
+        grammar = self._grammar(expected, param)
         reads_calls = expected.tools or self._format.reasoning_tags
         if not reads_calls and not expected.tags:
             return ReplyPlan(grammar=grammar)
@@ -173,7 +176,21 @@ class Tokenizer:
             for marker, token in self._marker_tokens.items()
             if token.is_special and marker in wanted
         }
-        return ReplyPlan(partial(FormatParser, self._format, expected), visible, grammar)
+        shortcut = None
+        if has_budget and expected.tags:
+            end = expected.tags[1]
+            closing = end if self._format.reasoning_tags else f"\n{end}\n\n"
+            shortcut = Shortcut(
+                tuple(self.vocabulary.encode(closing, add_special_tokens=False)),
+                self._grammar(replace(expected, tags=None, start="turn"), param),
+            )
+        return ReplyPlan(partial(FormatParser, self._format, expected), visible, grammar, shortcut)
+
+    def _grammar(self, expected: Expected, param: str) -> Grammar | None:
+        if not expected.is_constrained:
+            return None
+        lark = Lark(self._marker_tokens, param)
+        return lark.finish(self._format.grammar(lark, expected))
 
     def _token_for(self, marker: str) -> MarkerToken | None:
         if marker in self.vocabulary.special_tokens:

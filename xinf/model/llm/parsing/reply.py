@@ -42,7 +42,16 @@ class Grammar:
 
 
 @dataclass(frozen=True, slots=True)
+class Shortcut:
+    """From any point in the reasoning to the answer."""
+
+    closing: tuple[int, ...]  # the tokens to write in the model's place
+    grammar: Grammar | None  # of what follows them
+
+
+@dataclass(frozen=True, slots=True)
 class ReplyPlan:
     new_parser: Callable[[], Parser] = PlainParser
     visible_tokens: Mapping[int, str] = field(default_factory=dict)  # special, yet for the parser
     grammar: Grammar | None = None
+    shortcut: Shortcut | None = None  # if the reasoning has a budget
