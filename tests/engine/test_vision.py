@@ -6,6 +6,7 @@ from threading import Event
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.engine.driving import GREEDY, generate, load, tokens_of
 from tests.engine.tiny_models import FUSED, PACKED, PADDED
@@ -105,7 +106,8 @@ def stock(saved):
         ("qwen2_vl", {}, f"{PACKED}, tuned CPU kernels"),
         ("qwen3_vl", {}, f"{PACKED}, tuned CPU kernels"),
         ("qwen3_vl", {"runner": "padded"}, f"{PADDED}, tuned CPU kernels"),
-        ("mistral3", {}, f"{FUSED}, tuned CPU kernels"),
+        ("qwen3_5", {}, f"{PADDED}, tuned CPU kernels"),
+        ("llava", {}, f"{FUSED}, tuned CPU kernels"),
     ],
 )
 def test_replies_are_stock_under_chunking_and_preemption(
@@ -127,7 +129,7 @@ def test_replies_are_stock_under_chunking_and_preemption(
     assert engine.stats().preemptions
     assert len(encoded) == 3
     assert outputs["dog"][0].num_cached_tokens == 0
-    assert bool(outputs["cat again"][0].num_cached_tokens) == ("runner" not in options)
+    assert bool(outputs["cat again"][0].num_cached_tokens) == summary.startswith(PACKED)
 
 
 class Served:
@@ -314,3 +316,10 @@ def test_a_model_whose_images_would_be_wrong_serves_only_text(
     prompts, replies = stock(name)
     outputs = generate(engine, [Request("text", prompts["text"], GREEDY, 60)])
     assert tokens_of(outputs) == {"text": replies["text"]}
+
+
+def test_a_checkpoint_without_its_encoder_serves_only_text(tmp_path):
+    weights = save_tiny_vision_model("qwen3_5", tmp_path) / "model.safetensors"
+    kept = {name: x.clone() for name, x in load_file(weights).items() if "visual" not in name}
+    save_file(kept, weights)
+    assert "lacks" in load(tmp_path).info.why_no_vision

@@ -18,7 +18,6 @@ _TOKENS = {
     "eoi_token": "<end>",
     "image_token": "<image>",
     "video_token": "<video>",
-    "image_break_token": "<break>",
 }
 IDS = {name: number for number, name in enumerate(_TOKENS)}
 _TEMPLATE = (
@@ -54,6 +53,23 @@ QWEN_PIXELS = {
     "patch_size": 14,
     "size": {"shortest_edge": 56 * 56, "longest_edge": 200 * 200},
 }
+QWEN3_VIT = {
+    "depth": 2,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_heads": 2,
+    "patch_size": 14,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 16,
+}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": MROPE["rope_parameters"] | {"partial_rotary_factor": 1.0},
+}
 
 # name: (its config, its processor's config, what its template writes for an image)
 FAMILIES = {
@@ -85,36 +101,31 @@ FAMILIES = {
     "qwen3_vl": (
         {
             "text_config": TEXT | MROPE,
-            "vision_config": {
-                "depth": 2,
-                "hidden_size": 32,
-                "intermediate_size": 48,
-                "num_heads": 2,
-                "patch_size": 14,
-                "out_hidden_size": 64,
-                "num_position_embeddings": 16,
-                "deepstack_visual_indexes": [0, 1],
-            },
+            "vision_config": QWEN3_VIT | {"deepstack_visual_indexes": [0, 1]},
             **QWEN_IDS,
         },
         {"processor_class": "Qwen3VLProcessor", "image_processor": QWEN_PIXELS},
         "<begin><image><end>",
     ),
-    "mistral3": (
+    "qwen3_5": (
+        {"text_config": TEXT | HYBRID, "vision_config": QWEN3_VIT, **QWEN_IDS},
+        {"processor_class": "Qwen3VLProcessor", "image_processor": QWEN_PIXELS},
+        "<begin><image><end>",
+    ),
+    "llava": (
         {
-            "text_config": TEXT | {"model_type": "mistral", "sliding_window": None},
-            "vision_config": VIT | {"model_type": "pixtral", "head_dim": 16, "patch_size": 14},
+            "text_config": TEXT | {"model_type": "llama"},
+            "vision_config": VIT | {"image_size": 48, "patch_size": 8},
         },
         {
-            "processor_class": "PixtralProcessor",
-            "patch_size": 14,
-            "spatial_merge_size": 2,
-            "image_token": "<image>",
-            "image_break_token": "<break>",
-            "image_end_token": "<end>",
+            "processor_class": "LlavaProcessor",
+            "patch_size": 8,
+            "num_additional_image_tokens": 1,
+            "vision_feature_select_strategy": "default",
             "image_processor": {
-                "image_processor_type": "PixtralImageProcessor",
-                "size": {"longest_edge": 168},
+                "image_processor_type": "CLIPImageProcessor",
+                "size": {"shortest_edge": 48},
+                "crop_size": {"height": 48, "width": 48},
             },
         },
         "<image>",
@@ -125,7 +136,7 @@ FAMILIES = {
 def save_tiny_vision_model(name, folder, dtype=torch.float32):
     settings, processor, image = FAMILIES[name]
     common = {"image_token_id": IDS["image_token"], "tie_word_embeddings": False}
-    config = AutoConfig.for_model(name.split("/")[0], **json.loads(json.dumps(common | settings)))
+    config = AutoConfig.for_model(name, **json.loads(json.dumps(common | settings)))
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():  # as initialised, a model hardly attends and repeats one token

@@ -213,3 +213,9 @@ async def test_images_that_wait_hold_bounded_memory(monkeypatch):
     first, second = await asyncio.gather(*both, return_exceptions=True)
     assert (first, type(second)) == (["data:,"], OverloadedError)
     assert await take_in("data:,", door=door) == ["data:,"]
+
+
+async def test_a_model_whose_encoder_cannot_be_used_says_why():
+    door = intake.Intake("m", has_vision=False, why_not="it needs torchvision")
+    with pytest.raises(InvalidRequestError, match=r"^image 0: .*\(it needs torchvision\)\. "):
+        await take_in("data:,", door=door)

@@ -25,9 +25,17 @@ T = TypeVar("T")
 class Intake:
     """Lives on the model's event loop. However many images wait, no text waits behind them."""
 
-    def __init__(self, model_name: str, has_vision: bool, fetcher: Fetcher | None = None) -> None:
+    def __init__(
+        self,
+        model_name: str,
+        has_vision: bool,
+        why_not: str | None = None,
+        fetcher: Fetcher | None = None,
+    ) -> None:
+        """`why_not` is for a model that has a vision encoder, which its engine cannot use."""
         self._model_name = model_name
         self._has_vision = has_vision
+        self._why_not = f" ({why_not:.300})" if why_not else ""
         self._fetcher = fetcher or Fetcher()
         self._threads = ThreadPoolExecutor(_THREADS, "images")
         self._free_threads = asyncio.Semaphore(_THREADS)
@@ -61,8 +69,8 @@ class Intake:
     def _check(self, images: tuple[Image, ...]) -> None:
         if not self._has_vision:
             raise InvalidRequestError(
-                f"{images[0].param}: {self._model_name} does not support images, as launched. "
-                'Leave them out, or use a model with the ability "vision".',
+                f"{images[0].param}: {self._model_name} does not support images, as launched"
+                f'{self._why_not}. Leave them out, or use a model with the ability "vision".',
                 param=images[0].param,
                 code="unsupported_parameter",
             )

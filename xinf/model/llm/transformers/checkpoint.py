@@ -13,13 +13,14 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import AutoQuantizationConfig
 
 from xinf.errors import LaunchError
+from xinf.model import files
 from xinf.model.llm.transformers.quantization import method_of, settings_in
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    return [folder / name for name in files.weight_files(path.name for path in folder.iterdir())]
 
 
 def is_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
@@ -92,7 +93,7 @@ def _from_pretrained(folder: Path, auto_class: Any = AutoModelForCausalLM, **arg
     loaded: Any = auto_class.from_pretrained(folder, **arguments)
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
-        raise LaunchError(
+        raise ValueError(  # not final: one without its vision encoder may still serve text
             f"The checkpoint lacks {len(missing)} of the tensors that {type(model).__name__} "
             f"needs, such as {missing[0]}. It is incomplete, or not a text generation model."
         )

@@ -41,7 +41,7 @@ def choose_kernels(
         from xinf.model.llm.transformers.kernels.cpu.kernels import CpuKernels
 
         # numba notices a change to a kernel's own file only, not to the helpers compiled into it.
-        keep_compiled_code_in(cache_dir / "kernels" / code_version())
+        keep_compiled_code_in(cache_dir / "kernels" / code_version("kernels"))
         dtypes = {weight.dtype for weight in model.parameters() if weight.ndim > 1}
         verdicts.require(CpuKernels.name, lambda: parity.check_kernels(CpuKernels(), dtypes))
         return CpuKernels()

@@ -7,6 +7,7 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+from xinf.engine.options import PAGE_SIZE
 from xinf.model.llm.transformers.checkpoint import weight_files
 
 
@@ -33,10 +34,11 @@ class Verdicts:
 
 
 @cache
-def code_version() -> str:
-    """Changes whenever this package or a library that it computes with does."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    return _digest(sources, [version(name) for name in ("torch", "transformers", "numba")])
+def code_version(subpackage: str = "") -> str:
+    """Changes whenever this package, or the part named, or a library that it computes with does."""
+    files = sorted((Path(__file__).parent / subpackage).rglob("*.py"))
+    libraries = [version(name) for name in ("torch", "transformers", "numba")]
+    return _digest([path.read_bytes() for path in files], libraries, PAGE_SIZE)
 
 
 def _digest(*values: object) -> str:

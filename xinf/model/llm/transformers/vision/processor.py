@@ -17,7 +17,7 @@ Inputs = dict[str, Any]
 
 _LOW_DETAIL_SIDE = 512  # pixels, as in OpenAI's API
 # The names under which processors cut an image into tiles, each of which costs an encoding.
-_ONE_TILE = {"do_image_splitting": False, "crop_to_patches": False, "do_pan_and_scan": False}
+_TILINGS = {"do_image_splitting", "crop_to_patches", "do_pan_and_scan", "slice_mode"}
 
 
 class Processor:
@@ -39,7 +39,7 @@ class Processor:
                 f"Choose from {', '.join(sorted(known))}."
             )
         self._high = dict(options)
-        self._low = self._high | {name: off for name, off in _ONE_TILE.items() if name in known}
+        self._low = self._high | dict.fromkeys(known & _TILINGS, False)
         if options:
             try:
                 self.process(self.frame, [PIL.Image.new("RGB", (96, 64))], is_low=False)
@@ -53,12 +53,14 @@ class Processor:
         processed = self._stock(
             text=[text],
             images=[[_shrunk(image) if is_low else image for image in images]],
-            images_kwargs=self._low if is_low else self._high,
+            images_kwargs=dict(self._low if is_low else self._high),  # some pop from it
             add_special_tokens=False,
             return_tensors="pt",
             return_text_replacement_offsets=True,
         )
         inputs = dict(processed)
+        if "text_replacement_offsets" not in inputs:
+            raise ValueError("the processor does not say which tokens stand for an image")
         [replaced] = inputs.pop("text_replacement_offsets")
         return inputs, [each["replacement"] for each in replaced]
 
@@ -79,13 +81,19 @@ class Processor:
         return f"a {self.placeholder} a"
 
 
+class _NoVideo(transformers.ImageProcessingMixin):
+    def __getattr__(self, name: str) -> None:
+        """Some processors read its settings as they are built."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+
 def load_without_video(folder: Path, trust_remote_code: bool = False) -> Any:
     """Many processors insist on a part for video, which needs torchvision and is never called."""
-    stand_in = transformers.ImageProcessingMixin()
     auto_class: Any = transformers.AutoProcessor
-    with patch.dict(MODALITY_TO_BASE_CLASS_MAPPING, video_processor=type(stand_in).__name__):
+    with patch.dict(MODALITY_TO_BASE_CLASS_MAPPING, video_processor="ImageProcessingMixin"):
         return auto_class.from_pretrained(
-            folder, trust_remote_code=trust_remote_code, video_processor=stand_in
+            folder, trust_remote_code=trust_remote_code, video_processor=_NoVideo()
         )
 
 

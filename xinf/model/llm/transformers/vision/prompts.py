@@ -36,7 +36,8 @@ class StockVision:
         self._default_detail = default_detail
         self._takes_several = takes_several
         self._store = ImageStore(MAX_IMAGE_BYTES)
-        self._lock = threading.Lock()  # for the store, and so that one image is in the making
+        # For the store, and for the processor, whose calls change its tokenizer's padding.
+        self._lock = threading.Lock()
 
     def tokenize(
         self, text: str, images: Sequence[tuple[PIL.Image.Image, Detail]]
@@ -64,7 +65,8 @@ class StockVision:
                 if known is None:
                     self._store.add(*found[-1])
         spelled = (image.text + after for (_, image), after in zip(found, others, strict=True))
-        tokens = self._processor.tokenize(first + "".join(spelled))
+        with self._lock:
+            tokens = self._processor.tokenize(first + "".join(spelled))
         return tokens, self._locate(tokens, found)
 
     def _process(self, pixels: PIL.Image.Image, is_low: bool, number: int) -> Image:
