@@ -7,13 +7,14 @@ from xinf.model.llm.transformers.kernels.cpu.jit import keep_compiled_code_in
 from xinf.model.llm.transformers.verdicts import code_version
 
 # Tests also run kernels without loading an engine, which is what normally does this.
-keep_compiled_code_in(SHARED_CACHE / "kernels" / code_version())
+keep_compiled_code_in(SHARED_CACHE / "kernels" / code_version("kernels"))
 
 
 @pytest.fixture(autouse=True)
-def _restore_threads():
-    """Loading an engine sets the number for the whole process."""
+def one_thread():
+    """More would spin against the other test process. Tests of threading ask for their own."""
     threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
 

@@ -2,7 +2,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from tests.engine.test_scheduler import IntegerModel, drain, make_scheduler
+from tests.engine.test_scheduler import IntegerModel, make_scheduler
 from xinf.engine.cores import CoreShare, SharingExecutor
 from xinf.engine.request import Request
 
@@ -41,7 +41,8 @@ def test_an_engine_uses_its_share_and_gives_it_up_when_idle(tmp_path):
     executor = SharingExecutor(IntegerModel(), CoreShare(8, path), threads.append)
     scheduler.add(Request("a", (1, 2), max_tokens=3))
     with busy_neighbour(path):
-        drain(scheduler, executor)
+        while step := scheduler.schedule():
+            scheduler.complete(step, executor(step))
     assert set(threads) == {4}
     with busy_neighbour(path) as cores:
         assert cores == 8

@@ -22,6 +22,11 @@ SCORINGS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _uneven_threads(one_thread):
+    torch.set_num_threads(3)
+
+
 def packed_linear(depth, outputs, dtype):
     torch.manual_seed(0)
     layer = nn.Linear(depth, outputs).requires_grad_(False)

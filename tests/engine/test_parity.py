@@ -68,7 +68,7 @@ def test_the_padded_runner(family, tmp_path):
 def test_the_fused_step_in_other_precisions(dtype, tmp_path):
     folder = save_tiny_model("llama", tmp_path, dtype, attention_bias=True, mlp_bias=True)
     summary = "packed runner, fused step, tuned CPU kernels"
-    assert_equals_stock(folder, random_requests(VOCAB_SIZE), summary)
+    assert_equals_stock(folder, random_requests(VOCAB_SIZE), summary, num_threads=3)
 
 
 STORY = (
