@@ -159,6 +159,7 @@ def test_the_sdk_parses_a_schemas_reply(sdk):
         model="smol", messages=ASK, max_tokens=96, output_format=Paint, **GREEDY
     )
     assert isinstance(reply.parsed_output, Paint)
+    assert prompt_tokens(reply) > count(sdk, "smol", ASK) + 40  # the model is shown the schema
 
 
 @both_ways
@@ -185,7 +186,9 @@ def test_thinking_is_closed_at_its_budget_and_an_answer_follows(sdk, scripted, s
     reply = send(sdk, scripted, thinking=thinking, output_config=shaped, stream=stream)
     thought, text = reply.content
     assert (thought.thinking, text.text, reply.stop_reason) == ("Two and two", "4", "end_turn")
-    assert prompt_tokens(reply) == count(sdk, scripted, ASK, thinking=thinking)
+    assert prompt_tokens(reply) == count(
+        sdk, scripted, ASK, thinking=thinking, output_config=shaped
+    )
 
 
 def test_a_request_as_claude_code_sends_it_gets_well_formed_events(smol, scripted):

@@ -76,9 +76,11 @@ def test_max_completion_tokens_is_max_tokens(client):
 
 
 @pytest.mark.parametrize("limit", [None, 10**9])
-def test_with_no_limit_or_one_too_high_the_context_is_filled(client, limit):
-    reply = complete(client, " word" * 2020, max_tokens=limit, extra_body={"ignore_eos": True})
-    assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (2048, "length")
+def test_with_no_limit_or_one_too_high_the_context_is_filled(client, scripted, limit):
+    reply = client.completions.create(
+        model=scripted, prompt="x" * 4068, max_tokens=limit, extra_body={"ignore_eos": True}
+    )
+    assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (4096, "length")
 
 
 def test_completions_work_on_a_chat_model(client):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import openai
 import pytest
@@ -97,6 +98,28 @@ def test_the_sdk_parses_a_schemas_reply_and_can_send_it_back(client):
     assert isinstance(reply.choices[0].message.parsed, Paint)
     sent_back = reply.choices[0].message.model_dump(warnings=False)
     assert chat(client, "smol", [*ASK, sent_back, *ASK], max_tokens=1).finish_reason == "length"
+
+
+def test_a_reply_to_an_open_schema_ends_with_the_keys_that_it_lists(client):
+    fields = {"name": {"type": "string"}, "age": {"type": "integer"}}
+    schema = {"type": "object", "properties": fields, "required": [*fields]}
+    format = {"type": "json_schema", "json_schema": {"name": "person", "schema": schema}}
+    ask = [{"role": "user", "content": "Invent a person."}]
+    choice = chat(client, "smol", ask, response_format=format)
+    assert (choice.finish_reason, [*json.loads(choice.message.content)]) == ("stop", [*fields])
+
+
+def test_both_openai_routes_show_the_model_a_schema_and_its_description(client, scripted):
+    named = {"name": "n", "description": "A sum.", "schema": {"const": 4}}
+    brief = {"role": "system", "content": "Be brief."}
+    shown = 'Be brief.\n\nA sum.\n\nAnswer with JSON that fits this schema:\n{"const": 4}'
+    create = partial(client.chat.completions.create, model=scripted)
+    expected = create(messages=[brief | {"content": shown}, *ASK]).usage.prompt_tokens
+    format = {"type": "json_schema", "json_schema": named}
+    assert create(messages=[brief, *ASK], response_format=format).usage.prompt_tokens == expected
+    text = {"format": {"type": "json_schema", **named}}
+    reply = client.responses.create(model=scripted, input=[brief, *ASK], text=text)
+    assert (reply.usage.input_tokens, reply.output_text) == (expected, "4")
 
 
 def test_json_object_is_an_object(client):

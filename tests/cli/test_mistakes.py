@@ -7,6 +7,7 @@ import pytest
 
 from tests.cli.commands import XINF, complaint
 from tests.servers import SMOL
+from xinf.cli import main
 
 
 @pytest.mark.parametrize(
@@ -25,7 +26,6 @@ from tests.servers import SMOL
         (["launch", "model", "--env", "NAME"], "2 arguments"),
         (["launch", "model", "-x", "1"], "-x"),
         (["launch", "model", "--context-length", "long"], "--context-length"),
-        (["launch", "model"], "xinf serve"),
         (["terminate"], "UID"),
         (["chat", "smol", "two", "words"], "Quote"),
         (["run", "model"], "prompt is empty"),
@@ -33,6 +33,17 @@ from tests.servers import SMOL
 )
 def test_mistakes_with_no_server(arguments, hint):
     assert hint in complaint(*arguments)
+
+
+def test_a_launch_gives_up_on_a_server_that_never_starts(monkeypatch, capfd):
+    monkeypatch.setattr("xinf.cli.launching.SERVER_START_S", 0.2)
+    monkeypatch.setattr("sys.argv", ["xinf", "launch", "model"])
+    with pytest.raises(SystemExit, match="1"):
+        main()
+    printed = capfd.readouterr()
+    (line,) = printed.err.splitlines()
+    assert (printed.out, line[:7]) == ("", "Error: ")
+    assert "xinf serve" in line
 
 
 @pytest.mark.parametrize(

@@ -124,6 +124,7 @@ def test_a_description_has_xinferences_fields(client):
 def test_chat_and_generate_answer_whole_and_streamed(client):
     model = client.get_model("smol")
     config = GREEDY | {"top_p": 1.0, "repetition_penalty": 1.0, "stop": None, "lora_name": None}
+    config["chat_template_kwargs"] = '{"unused": 1}'
     answer = model.chat(QUESTION, None, False, config)["choices"][0]["message"]["content"]
     assert "Paris" in answer
     chunks = model.chat(QUESTION, generate_config=GREEDY | {"stream": True})

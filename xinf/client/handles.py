@@ -1,6 +1,8 @@
 """What can be asked of one running model, for both clients."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from xinf.client.calls import Call, Form, Json, given
@@ -39,10 +41,7 @@ class ChatOperations(GenerateOperations):
         named = {"model": self.model_uid, "messages": messages, "tools": tools}
         body = {**(generate_config or {}), **given(named)}
         if enable_thinking is not None:
-            variables = body.get("chat_template_kwargs") or {}
-            if not isinstance(variables, Mapping):
-                problem = "With enable_thinking, chat_template_kwargs must be a dict."
-                raise InvalidRequestError(problem, param="chat_template_kwargs")
+            variables = _template_variables(body.get("chat_template_kwargs") or {})
             body["chat_template_kwargs"] = {**variables, "enable_thinking": enable_thinking}
         return _generation("/v1/chat/completions", body)
 
@@ -134,6 +133,15 @@ class AudioOperations(Handle):
         form = Form(given(further | named), audio)
         is_text = response_format in ("text", "srt", "vtt")
         return Call("POST", route, str if is_text else dict, form, timeout_s=None, is_text=is_text)
+
+
+def _template_variables(value: object) -> Mapping[str, Any]:
+    with suppress(ValueError):
+        value = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(value, Mapping):
+        problem = "chat_template_kwargs must be a dict, or the JSON text of one."
+        raise InvalidRequestError(problem, param="chat_template_kwargs")
+    return value
 
 
 def _generation(route: str, body: Json) -> Call[Any]:

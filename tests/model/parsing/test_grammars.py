@@ -183,6 +183,30 @@ def test_a_shape_means_the_same_inside_a_grammar(shape, good, bad):
     assert not model.admits(expected, f"Hm.</think>\n\n{bad}")
 
 
+A, B = ({"type": "object", "properties": {key: {"type": "integer"}}} for key in "ab")
+
+
+@pytest.mark.parametrize(
+    ("schema", "value", "is_admitted"),
+    [
+        (A, {"a": -(2**62)}, True),
+        (A, {"a": 2**63}, False),
+        (A, {"a": 1, "z": 1}, False),
+        (A | {"additionalProperties": True}, {"a": 1, "z": 1}, True),
+        (A | {"required": ["z"]}, {"z": 1}, True),
+        ({"type": "object", "properties": {}}, {"z": 1}, True),
+        ({"type": "integer", "minimum": 0}, 2**62, True),
+        ({"type": "integer", "minimum": 0}, -1, False),
+        ({"items": {"$ref": "#/$defs/a"}, "$defs": {"a": A}}, [{"a": 1}, {"z": 1}], False),
+        ({"allOf": [A, B]}, {"a": 1, "b": 1}, True),
+        ({"const": A}, A, True),
+    ],
+)
+def test_a_schema_leaves_no_room_for_unlisted_keys_or_endless_integers(schema, value, is_admitted):
+    expected = Expected(shape=JsonSchema(schema))
+    assert Model("hermes", "special").admits(expected, json.dumps(value)) is is_admitted
+
+
 @pytest.mark.parametrize(
     ("parameters", "cause"),
     [

@@ -75,7 +75,7 @@ def _chat(body: wire.CountRequest) -> Chat:
             conversation = _with_latest_thinking(conversation, edit.keep.value)
 
     tools, choice = tuple(map(_tool, _loaded_tools(body))), body.tool_choice
-    return Chat(
+    chat = Chat(
         conversation,
         tools,
         chats.tool_named(choice.name, tools) if choice.type == "tool" else _CHOICES[choice.type],
@@ -83,6 +83,8 @@ def _chat(body: wire.CountRequest) -> Chat:
         chats.thinking_variables(body.thinking.type != "disabled", body.output_config.effort),
         continue_final_message=conversation[-1].role == "assistant",
     )
+    format = body.output_config.format or body.output_format
+    return chats.showing_schema(chat, format.schema_) if format else chat
 
 
 def _unbilled(text: str) -> str:

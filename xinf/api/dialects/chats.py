@@ -1,12 +1,13 @@
 """The steps in making a `Chat` that are the same in every dialect."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, Literal
 
 from xinf.errors import InvalidRequestError
-from xinf.model.llm.chat import Image, Message, Tool
+from xinf.model.llm.chat import Chat, Image, Message, Tool
 from xinf.protocol.fields import Detail
 
 MAX_BODY_BYTES = 32 * 2**20  # with room for images
@@ -31,6 +32,17 @@ def thinking_variables(enabled: bool | None, effort: str | None) -> dict[str, An
         enabled = effort != "none"
     variables = {"enable_thinking": enabled, "reasoning_effort": effort}
     return {name: value for name, value in variables.items() if value is not None}
+
+
+def showing_schema(chat: Chat, schema: Mapping[str, Any], purpose: str | None = None) -> Chat:
+    """A grammar gives an answer its form. Only the prompt can say what the fields are for."""
+    written = json.dumps(schema, ensure_ascii=False)
+    text = paragraphs([purpose or "", f"Answer with JSON that fits this schema:\n{written}"])
+    first, *rest = chat.messages
+    if first.role != "system":
+        return replace(chat, messages=(Message("system", text), *chat.messages))
+    joined = replace(first, content=paragraphs([first.content, text]))
+    return replace(chat, messages=(joined, *rest))
 
 
 def image(url: str, param: str, detail: Detail = "auto") -> Image:

@@ -32,8 +32,12 @@ router = APIRouter(route_class=GuardedRoute)
 @body_limit(chats.MAX_BODY_BYTES)
 async def create_chat_completion(body: wire.ChatRequest, caller: Calling) -> Response:
     reply = ChatReply(body, body.n)
+    chat = _chat(body)
+    if isinstance(body.response_format, wire.SchemaFormat):
+        named = body.response_format.json_schema
+        chat = chats.showing_schema(chat, named.schema_, named.description)
     request = replace(
-        _request(reply.id, body, (_chat(body),)),
+        _request(reply.id, body, (chat,)),
         logprobs=body.top_logprobs if body.logprobs else None,
     )
     return GenerationResponse(request, Entry(reply.id, body.request_id, body.model, caller), reply)

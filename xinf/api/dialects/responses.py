@@ -133,13 +133,16 @@ def _chat(
         case word:
             choice = word
     instructions = [Message("system", body.instructions)] if body.instructions else []
-    return Chat(
+    chat = Chat(
         chats.with_named_results(chats.with_turns_joined([*instructions, *conversation])),
         tools,
         choice,
         body.parallel_tool_calls,
         chats.thinking_variables(None, body.reasoning.effort),
     )
+    if isinstance(format := body.text.format, wire.SchemaFormat):
+        return chats.showing_schema(chat, format.schema_, format.description)
+    return chat
 
 
 def _format(options: wire.TextOptions) -> OutputFormat | None:

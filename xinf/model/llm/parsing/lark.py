@@ -12,6 +12,7 @@ from typing import Any
 from xinf.errors import InvalidRequestError
 from xinf.model.llm.generation import JsonSchema, OneOf, Regex
 from xinf.model.llm.parsing.reply import Grammar
+from xinf.model.llm.parsing.schemas import narrowed
 
 # A model that may pad its JSON for ever sometimes does, and llguidance 1.0 cannot bound padding.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -64,7 +65,7 @@ class Lark:
         return f"{either(ways)} {self.markup(marker.removeprefix(first))}"
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self.rule("%json " + json.dumps({**schema, "x-guidance": _ONE_LINE}))
+        return self.rule("%json " + json.dumps({**narrowed(schema), "x-guidance": _ONE_LINE}))
 
     def shape(self, shape: JsonSchema | Regex | OneOf) -> str:
         from llguidance import regex_to_lark

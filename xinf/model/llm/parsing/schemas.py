@@ -1,4 +1,4 @@
-"""What a tool's JSON schema says, as far as parsers and grammars need to know."""
+"""What a JSON schema says, as far as parsers and grammars need to know."""
 
 import json
 from collections.abc import Mapping
@@ -23,18 +23,62 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
+_MAX_INTEGER = 9 * 10**18  # a round number below 2**63, since llguidance reads bounds as floats
 _MAX_BRANCHES = 64  # a schema may refer to itself
 
 
 def arguments_schema(tool: Tool) -> Schema:
     """The tool's schema. Unless it says otherwise, the parameters that it lists are all."""
     schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+    return {"additionalProperties": False, **schema} if _lists_its_keys(schema) else schema
+
+
+def narrowed(schema: Schema) -> Schema:
+    """Without the room that a schema leaves by accident, and that a model can fill for ever.
+
+    Objects lose the keys that they do not list, and integers get 64 bits. Whatever fits the
+    result fits the schema.
+    """
+    return schema if _has_overlap(schema) else _narrowed(schema)
+
+
+def _narrowed(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_narrowed(each) for each in node]
+    if not isinstance(node, Mapping):
+        return node
+    result = dict(node)
+    for key in node.keys() & {"items", "prefixItems", "additionalProperties", "anyOf", "allOf"}:
+        result[key] = _narrowed(node[key])
+    for key in node.keys() & {"properties", "$defs", "definitions"}:
+        if isinstance(node[key], Mapping):
+            result[key] = {name: _narrowed(each) for name, each in node[key].items()}
+    if node.get("properties") and _lists_its_keys(node):
+        result.setdefault("additionalProperties", False)
+    is_integer = node.get("type") in ("integer", ["integer", "null"])
+    if is_integer and node.keys() - ANNOTATIONS <= {"type", "minimum", "maximum"}:
+        result = {"minimum": -_MAX_INTEGER, "maximum": _MAX_INTEGER, **result}
+    return result
+
+
+def _has_overlap(node: object) -> bool:
+    """Whether two schemas may judge one value, so that narrowing one could contradict the other."""
+    if isinstance(node, list):
+        return any(map(_has_overlap, node))
+    if not isinstance(node, Mapping):
+        return False
+    keys = node.keys() - ANNOTATIONS
+    if keys & {"oneOf", "not", "if"} or (keys & {"$ref", "anyOf", "allOf"} and len(keys) > 1):
+        return True
+    parts = node.get("allOf")
+    return (isinstance(parts, list) and len(parts) > 1) or any(map(_has_overlap, node.values()))
+
+
+def _lists_its_keys(schema: Schema) -> bool:
     listed, required = schema.get("properties"), schema.get("required", [])
     if not (isinstance(listed, Mapping) and isinstance(required, list)):
-        return schema
-    if schema.keys() <= PLAIN_OBJECT and all(str(key) in listed for key in required):
-        return {"additionalProperties": False, **schema}
-    return schema
+        return False
+    return schema.keys() <= PLAIN_OBJECT and all(str(key) in listed for key in required)
 
 
 def branches(schema: object, root: Schema) -> list[Schema]:
