@@ -1,9 +1,10 @@
-"""SmolVLM through the real SDKs. An image takes seconds, so the tests share two."""
+"""SmolVLM through the real SDKs and the CLI. An image takes seconds, so the tests share two."""
 
 import anthropic
 import openai
 import pytest
 
+from tests.cli.commands import complaint, output
 from tests.pictures import SMOLVLM, asking, data_url, disc, in_base64, saved
 
 QUESTION = "What colour is the circle?"
@@ -97,6 +98,16 @@ def test_a_streamed_message_equals_stock_generate(claude, seeing, stock):
     with claude.messages.stream(model=seeing, messages=messages, **fields) as stream:
         assert stream.get_final_text().strip() == text
     assert claude.messages.count_tokens(model=seeing, messages=messages).input_tokens == len(prompt)
+
+
+def test_the_chat_command_shows_a_model_an_image(smol, seeing, tmp_path, monkeypatch):
+    monkeypatch.setenv("XINF_HOME", str(tmp_path))
+    monkeypatch.setenv("XINF_ENDPOINT", smol.url)
+    BLUE.save(picture := tmp_path / "a disc", "BMP")  # the same pixels, so no third encoding
+    question = QUESTION, "--temperature", 0, "--max-tokens", LENGTH
+    assert "blue" in output("chat", seeing, *question, "--image", picture).lower()
+    assert "image" in complaint("chat", "smol", *question, "--image", picture)
+    assert "No such file" in complaint("chat", seeing, *question, "--image", tmp_path / "none")
 
 
 def test_an_image_in_a_tools_result_is_part_of_the_prompt(claude, seeing):

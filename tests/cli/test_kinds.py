@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from tests.cli.commands import complaint, output
-from tests.pictures import SMOLVLM, disc
 
 RAG = Path(__file__).parents[2] / "examples/rag"
 EMBEDDER = {
@@ -19,13 +18,6 @@ EMBEDDER = {
     "language": ["en"],
     "model_specs": [{"model_format": "pytorch", "quantization": "none", "model_id": "team/any"}],
 }
-
-
-@pytest.fixture
-def seeing(server):
-    uid = server.launch(SMOLVLM, model_uid="sighted", context_length=1024, image_detail="low")
-    yield uid
-    server.delete(f"/v1/models/{uid}")
 
 
 def types(*command):
@@ -60,14 +52,6 @@ def test_a_family_is_registered_listed_and_removed_under_its_own_type(served):
         output("unregister", "shell-embedder")
 
 
-def test_chat_shows_a_model_an_image(served, seeing, tmp_path):
-    disc("blue").save(picture := tmp_path / "a disc", "JPEG")
-    question = "What colour is the circle?", "--temperature", 0, "--max-tokens", 6
-    assert "blue" in output("chat", seeing, *question, "--image", picture).lower()
-    assert "image" in complaint("chat", "smol", *question, "--image", picture)
-    assert "No such file" in complaint("chat", seeing, *question, "--image", tmp_path / "none")
-
-
 def test_the_rag_examples_stack_applies(served, encoders):
     steps = output("apply", RAG / "stack.toml").splitlines()
     assert {f"keep {uid}: done." for uid in ("smol", "mini", "marco")} <= set(steps)
@@ -76,7 +60,7 @@ def test_the_rag_examples_stack_applies(served, encoders):
 @pytest.mark.parametrize(
     ("question", "source", "fact"),
     [
-        ("How much does it cost to go up the tower?", "lighthouse.txt", "4 pounds"),
+        ("How many stairs are there in the tower?", "lighthouse.txt", "142"),
         ("When is the final boat home?", "ferry.txt", "9:15"),
     ],
 )

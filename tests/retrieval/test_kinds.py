@@ -71,6 +71,12 @@ def test_the_files_show_the_kind(model_type, head, saved_as, kind):
     assert kinds_of({"model_type": model_type, "architectures": [head]}, saved_as)[0] == kind
 
 
+@pytest.mark.parametrize("saved_as", ["SparseEncoder", "MultiVectorEncoder", "ColBERT"])
+def test_a_sparse_or_late_interaction_model_is_not_taken_for_a_dense_one(saved_as):
+    with pytest.raises(LaunchError, match=f"saved as a {saved_as}"):
+        kinds_of({"model_type": "bert", "architectures": ["BertModel"]}, saved_as)
+
+
 def test_a_download_has_the_stages_and_no_other_runtimes_copy():
     needed = ["config.json", "modules.json", "1_Pooling/config.json", "2_Dense/config.json"]
     needed += ["2_Dense/model.safetensors", "model.safetensors"]
@@ -152,3 +158,14 @@ def test_a_reranker_with_its_own_sigmoid_gets_no_second_and_a_classifier_is_refu
     np.testing.assert_allclose(scores.values, expected, atol=1e-5)
     with pytest.raises(LaunchError, match="classifier with 3 labels"):
         Reranker(save_tiny(tmp_path / "three", network, num_labels=3), EncoderOptions(), "cpu")
+
+
+def test_a_missing_tensor_is_refused_unless_it_is_never_used(tmp_path):
+    folder = save_tiny(tmp_path, transformers.BertForMaskedLM)  # which has no pooler
+    assert Embedder(folder, EncoderOptions(), "cpu").info.dimensions == 32
+    with pytest.raises(LaunchError, match=r"lacks 4 .* such as bert\.pooler"):
+        Reranker(folder, EncoderOptions(), "cpu")
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes().replace(b"self.query.weight", b"self.other.weight"))
+    with pytest.raises(LaunchError, match=r"lacks 1 .* such as \S+self\.query\.weight"):
+        Embedder(folder, EncoderOptions(), "cpu")

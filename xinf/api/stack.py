@@ -35,7 +35,8 @@ async def apply_stack(body: StackRequest, cluster: Cluster) -> StreamingResponse
 
     task = _start(apply(cluster.supervisor, body, report, is_strict=True))
     task.add_done_callback(lambda _: steps.put_nowait(None))
-    return StreamingResponse(_events(steps, task), media_type="text/event-stream")
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx holds them back
+    return StreamingResponse(_events(steps, task), headers=headers, media_type="text/event-stream")
 
 
 @contextmanager

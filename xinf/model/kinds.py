@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from xinf.errors import LaunchError
 from xinf.protocol.management import ModelType
 
 
@@ -37,6 +38,9 @@ _SPEECH = frozenset(
     """.split()
 )
 
+# Loaded as either of these, a model that another class saved would lose its own last stages.
+_SAVED_AS: Mapping[str, ModelType] = {"SentenceTransformer": "embedding", "CrossEncoder": "rerank"}
+
 
 def kinds_of(config: Mapping[str, Any], saved_as: str | None = None) -> tuple[ModelType, ...]:
     """What a model can be launched as, with the likeliest first.
@@ -55,5 +59,9 @@ def kinds_of(config: Mapping[str, Any], saved_as: str | None = None) -> tuple[Mo
         able = ("LLM", "embedding")
     if saved_as is None:
         return able
-    first: ModelType = "rerank" if saved_as == "CrossEncoder" else "embedding"
+    if (first := _SAVED_AS.get(saved_as)) is None:
+        raise LaunchError(
+            f"The model was saved as a {saved_as:.60}, and xinf gives neither sparse vectors nor "
+            "one for each token. Launch a dense embedder or a cross-encoder."
+        )
     return (first, *(kind for kind in able if kind != first))

@@ -113,12 +113,17 @@ class TaskBackend(Backend, Generic[Options]):
 
     def footprint(self, config: Mapping[str, Any], weight_bytes: int) -> Footprint:
         stored = Architecture.from_config(config).bytes_per_value
+        values = weight_bytes // stored + self.cached_values(config)
 
         def demand(overhead: int, device_kind: str) -> Demand:
-            per_weight = {"auto": stored, "float32": 4}.get(self.options.dtype_on(device_kind), 2)
-            return Demand(overhead + weight_bytes * per_weight // stored, 0, 0)
+            per_value = {"auto": stored, "float32": 4}.get(self.options.dtype_on(device_kind), 2)
+            return Demand(overhead + values * per_value, 0, 0)
 
         return Footprint(demand(_PROCESS_BYTES, "cpu"), demand(_ACCELERATOR_BYTES, "cuda"))
+
+    def cached_values(self, config: Mapping[str, Any]) -> int:
+        """How many numbers it holds between steps, beside its weights."""
+        return 0
 
     @abstractmethod
     def load(self, spec: ModelSpec, path: Path, grant: Grant) -> TaskModel:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
-from pydantic_core import from_json
 
 from xinf.protocol.body import Body
 from xinf.protocol.fields import Inert, Label, Probability, listed
+from xinf.protocol.kwargs import unpack_kwargs
 
 MAX_UPLOAD_BYTES = 100 * 2**20
 MAX_PROMPT_CHARS = 2**16
@@ -40,19 +40,10 @@ class TranscriptionForm(Body):
     request_id: Label | None = None
     user: Inert = None
 
-    @model_validator(mode="wrap")
+    @model_validator(mode="before")
     @classmethod
-    def _unpack_kwargs(cls, data: Any, validate: Any) -> Any:
-        """Xinference's client sends its further arguments as one field of JSON."""
-        if not isinstance(data, dict) or "kwargs" not in data:
-            return validate(data)
-        try:
-            further = from_json(data["kwargs"]) or {}
-        except (TypeError, ValueError):
-            further = None
-        if not isinstance(further, dict):
-            raise cls.fault("kwargs", "should be a JSON object")
-        return validate({name: data[name] for name in data if name != "kwargs"} | further)
+    def _unpack_kwargs(cls, data: Any) -> Any:
+        return unpack_kwargs(data)
 
     @model_validator(mode="after")
     def _check_words_have_a_place(self) -> Self:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
-from pydantic_core import from_json
 
 from xinf.protocol.body import Body
 from xinf.protocol.fields import Inert, Label, listed
+from xinf.protocol.kwargs import unpack_kwargs
 
 MAX_INPUTS = 2048  # OpenAI's limit
 MAX_DOCUMENTS = 10_000  # Cohere's, which also bounds the chunks
@@ -24,6 +24,16 @@ def _as_texts(value: Any) -> Any:
             "which LangChain's OpenAIEmbeddings does with check_embedding_ctx_length=False"
         )
     return listed(value)
+
+
+def _as_bool(value: Any) -> Any:
+    """Xinference takes these as strings too, and RAGFlow sends them so."""
+    return value == "true" if value in ("true", "false") else value
+
+
+Flag = Annotated[
+    bool, BeforeValidator(_as_bool, json_schema_input_type=bool | Literal["true", "false"])
+]
 
 
 class _EncoderRequest(Body):
@@ -70,7 +80,7 @@ class RerankRequest(_EncoderRequest):
     documents: list[Any] = Field(min_length=1, max_length=MAX_DOCUMENTS)  # texts, or objects
     rank_fields: list[Label] = Field(default=["text"], min_length=1, max_length=32)
     top_n: Positive | None = None
-    return_documents: bool = False
+    return_documents: Flag = False
     max_tokens_per_doc: Positive | None = None
     max_chunks_per_doc: Positive = 1
     return_len: Inert = None  # the counts are always returned
@@ -90,16 +100,7 @@ class RerankRequest(_EncoderRequest):
     @model_validator(mode="before")
     @classmethod
     def _unpack_kwargs(cls, data: Any) -> Any:
-        """Xinference's client sends further options as JSON in a string."""
-        if not isinstance(data, dict) or data.get("kwargs") is None:
-            return data
-        try:
-            further = from_json(data["kwargs"])
-        except (TypeError, ValueError):
-            further = None
-        if not isinstance(further, dict):
-            raise cls.fault("kwargs", "should be a string that holds a JSON object")
-        return further | {k: v for k, v in data.items() if k != "kwargs" and v is not None}
+        return unpack_kwargs(data)
 
     @field_validator("rank_fields")
     @classmethod

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from xinf.errors import InvalidRequestError
 from xinf.model.backends import BUILT_IN, register_backend
-from xinf.model.memory import Architecture, Demand, Footprint, Grant
+from xinf.model.memory import Footprint, Grant
 from xinf.model.spec import ModelSpec
 from xinf.model.tasks import TaskBackend, TaskModel, TaskOptions
 
@@ -35,21 +35,14 @@ class WhisperBackend(TaskBackend[WhisperOptions]):
                 "Launch a Whisper checkpoint, such as whisper-large-v3-turbo.",
                 param="model_name",
             )
-        # A window keeps a key and a value for each position of audio and of text, in each layer.
-        positions = config.get("max_source_positions", 1500) + config.get(
-            "max_target_positions", 448
-        )
-        per_window = 2 * positions * config.get("decoder_layers", 4) * config.get("d_model", 384)
-        stored = Architecture.from_config(config).bytes_per_value
+        return super().footprint(config, weight_bytes)
 
-        def with_cache(demand: Demand, device_kind: str) -> Demand:
-            dtype = self.options.dtype_on(device_kind)
-            value_bytes = {"auto": stored, "float32": 4}.get(dtype, 2)
-            cache_bytes = self.options.batch_size * per_window * value_bytes
-            return Demand(demand.fixed_bytes + cache_bytes, 0, 0)
-
-        weights = super().footprint(config, weight_bytes)
-        return Footprint(with_cache(weights.cpu, "cpu"), with_cache(weights.accelerator, "cuda"))
+    def cached_values(self, config: Mapping[str, Any]) -> int:
+        """A window keeps a key and a value for each position of audio and text, in each layer."""
+        audio: int = config.get("max_source_positions", 1500)
+        text: int = config.get("max_target_positions", 448)
+        width: int = config.get("decoder_layers", 4) * config.get("d_model", 384)
+        return self.options.batch_size * 2 * (audio + text) * width
 
     def load(self, spec: ModelSpec, path: Path, grant: Grant) -> TaskModel:
         from xinf.model.audio.model import WhisperModel

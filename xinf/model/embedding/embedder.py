@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from sentence_transformers import SentenceTransformer
 
-from xinf.errors import InvalidRequestError, XinfError
+from xinf.errors import InvalidRequestError
 from xinf.model.embedding.backend import EncoderOptions
 from xinf.model.embedding.batcher import BatchJob
-from xinf.model.embedding.encoder import SLACK_TOKENS, Encoder, Style
+from xinf.model.embedding.encoder import SLACK_TOKENS, Encoder, Style, overflow
 from xinf.model.embedding.task import Embedding, Vectors
 
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
@@ -67,7 +67,7 @@ class Embedder(Encoder):
 def _vectors(dimensions: int | None, normalize: bool, rows: list[Any], tokens: int) -> Vectors:
     matrix = np.array(rows, dtype="<f4")[:, :dimensions]
     if not np.isfinite(matrix).all():
-        raise XinfError("The model's numbers overflowed. Launch it with --torch-dtype float32.")
+        raise overflow()
     if normalize:
         matrix /= np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), 1e-12)
     return Vectors([row.tobytes() for row in matrix], tokens)

@@ -11,7 +11,7 @@ import torch
 from sentence_transformers.util import batch_to_device
 from transformers.utils.logging import disable_progress_bar
 
-from xinf.errors import InvalidRequestError, LaunchError
+from xinf.errors import InvalidRequestError, LaunchError, XinfError
 from xinf.model.embedding.backend import EncoderOptions
 from xinf.model.embedding.batcher import Batcher, BatchJob
 from xinf.model.embedding.ruler import Measure, Ruler
@@ -48,6 +48,7 @@ class Encoder(ABC):
             trust_remote_code=options.trust_remote_code,
             model_kwargs={"dtype": options.dtype_on(device_kind)},
         ).eval()
+        _check_weights(self._model.transformers_model)
         self._options = options
         self._device = self._model.device
         self._ruler = Ruler(_text_tokenizer(self._model, path))
@@ -116,6 +117,24 @@ class Encoder(ABC):
     def _shortened(self, measure: Measure, limit: int) -> str:
         """Spares the step's thread the tokenizing of what the model will not read."""
         return measure.piece(0, limit + SLACK_TOKENS) if self._keeps_start else measure.text
+
+
+def overflow() -> XinfError:
+    return XinfError("The model's numbers overflowed. Launch it with --torch-dtype float32.")
+
+
+def _check_weights(network: Any) -> None:
+    """transformers fills a missing tensor with noise, and marks only those that it has read."""
+    was_read = {
+        name: getattr(tensor, "_is_hf_initialized", False)
+        for name, tensor in network.named_parameters()
+        if not name.startswith("pooler.")  # an embedder pools by itself, so many are saved without
+    }
+    if any(was_read.values()) and (missing := [name for name in was_read if not was_read[name]]):
+        raise LaunchError(
+            f"The checkpoint lacks {len(missing)} of the model's tensors, such as {missing[0]}. "
+            "It is incomplete, or was made for another task."
+        )
 
 
 def _text_tokenizer(model: Any, path: Path) -> Any:

@@ -9,10 +9,10 @@ from typing import Any
 
 from sentence_transformers import CrossEncoder
 
-from xinf.errors import LaunchError, XinfError
+from xinf.errors import LaunchError
 from xinf.model.embedding.backend import EncoderOptions
 from xinf.model.embedding.batcher import BatchJob
-from xinf.model.embedding.encoder import SLACK_TOKENS, Encoder, Style
+from xinf.model.embedding.encoder import SLACK_TOKENS, Encoder, Style, overflow
 from xinf.model.embedding.ruler import Measure
 from xinf.model.rerank.task import Rerank, Scores
 
@@ -69,5 +69,5 @@ class Reranker(Encoder):
 
 def _scores(edges: Sequence[int], scores: list[float], tokens: int) -> Scores:
     if any(map(math.isnan, scores)):
-        raise XinfError("The model's numbers overflowed. Launch it with --torch-dtype float32.")
+        raise overflow()
     return Scores([max(scores[start:stop]) for start, stop in pairwise(edges)], tokens)

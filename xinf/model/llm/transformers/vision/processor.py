@@ -91,9 +91,10 @@ class _NoVideo(transformers.ImageProcessingMixin):
 def load_without_video(folder: Path, trust_remote_code: bool = False) -> Any:
     """Many processors insist on a part for video, which needs torchvision and is never called."""
     auto_class: Any = transformers.AutoProcessor
+    stand_in: Any = _NoVideo
     with patch.dict(MODALITY_TO_BASE_CLASS_MAPPING, video_processor="ImageProcessingMixin"):
         return auto_class.from_pretrained(
-            folder, trust_remote_code=trust_remote_code, video_processor=_NoVideo()
+            folder, trust_remote_code=trust_remote_code, video_processor=stand_in()
         )
 
 

@@ -1,0 +1,1 @@
+from tests.encoders import encoders  # noqa: F401
