@@ -62,8 +62,8 @@ def test_launches_registrations_and_sleep_outlive_a_killed_server(own_server, cl
     expected = answer(client, "pinned")
     output("launch", folder, "-u", "sleeper", "--idle-timeout", 1, "--n-gpu", "none")
     wait_until(lambda: not client.describe_model("sleeper")["replicas"], "its process has ended")
-    assert ["sleeper", folder.name, "sleeping", "0/1"] in [
-        row.split()[:4] for row in output("list").splitlines()
+    assert ["sleeper", folder.name, "LLM", "sleeping", "0/1"] in [
+        row.split()[:5] for row in output("list").splitlines()
     ]
 
     own_server.kill()

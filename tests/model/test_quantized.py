@@ -35,7 +35,8 @@ def claim(folder, **settings):
 
 def with_bitsandbytes(folder, **settings):
     model = AutoModelForCausalLM.from_pretrained(
-        save_tiny_model("llama", folder / "plain"),
+        # Its kernel for CPUs with bfloat16 takes only rows of whole 64-weight blocks.
+        save_tiny_model("llama", folder / "plain", intermediate_size=128),
         quantization_config=BitsAndBytesConfig(**settings),
         device_map="cpu",
     )
