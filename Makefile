@@ -26,7 +26,7 @@ run: .venv/has-xinf
 	@exec $(BIN)/xinf run "$$MODEL" "$$PROMPT" --max-tokens 128 --keep-serving $(PORT)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 test-engines: .venv/has-test-tools
 	XINF_TEST_ENGINES='$(ENGINES)' $(BIN)/python -m tests.environments $(ARGS)

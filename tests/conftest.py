@@ -1,6 +1,12 @@
+import os
+
 import pytest
 
 from tests.servers import SMOL, Server
+
+# Threads would spin against the other test processes. Tests of threading ask for their own.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")
