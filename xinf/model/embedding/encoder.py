@@ -14,6 +14,7 @@ from transformers.utils.logging import disable_progress_bar
 from xinf.errors import InvalidRequestError, LaunchError, XinfError
 from xinf.model.embedding.backend import EncoderOptions
 from xinf.model.embedding.batcher import Batcher, BatchJob
+from xinf.model.embedding.linear import pack_linears
 from xinf.model.embedding.ruler import Measure, Ruler
 from xinf.model.embedding.task import Role, Truncation
 from xinf.model.info import ModelInfo
@@ -49,6 +50,7 @@ class Encoder(ABC):
             model_kwargs={"dtype": options.dtype_on(device_kind)},
         ).eval()
         _check_weights(self._model.transformers_model)
+        pack_linears(self._model.transformers_model.base_model)  # a head may share its matrix
         self._options = options
         self._device = self._model.device
         self._ruler = Ruler(_text_tokenizer(self._model, path))
