@@ -7,10 +7,14 @@ import subprocess
 import sys
 
 import pytest
+
+from xinf.errors import InvalidRequestError, UnavailableError
+
+# isort: split
+# The server imports its errors first too, and xoscar changes how the known ones are pickled.
 import xoscar as xo
 
 from xinf.cluster.transport import NO_ANSWER, Shell, connect, create_pool, port_of
-from xinf.errors import UnavailableError
 
 
 class Peer(Shell):
@@ -29,6 +33,14 @@ class Peer(Shell):
 
     async def greet(self):
         return "hello"
+
+    async def refuse(self):
+        import httpx2  # after xoscar, as in a model's process
+
+        try:
+            httpx2.Response(400, request=httpx2.Request("GET", "http://engine")).raise_for_status()
+        except httpx2.HTTPStatusError as error:
+            raise InvalidRequestError("Too long.", param="messages", code="long") from error
 
 
 async def a_call_that_times_out_is_cancelled_at_a_peer_on_every_address(address):
@@ -50,9 +62,17 @@ async def a_host_that_does_not_accept_holds_up_no_other_call(address):
         assert not waiting.done()
 
 
+async def an_error_arrives_even_if_its_cause_cannot_be_unpickled(address):
+    with pytest.raises(InvalidRequestError) as raised:
+        await connect(Peer, address, "peer").refuse()
+    error = raised.value
+    assert (error.message, error.param, error.code) == ("Too long.", "messages", "long")
+
+
 @pytest.mark.parametrize(
     "scenario",
     [
+        an_error_arrives_even_if_its_cause_cannot_be_unpickled,
         a_call_that_times_out_is_cancelled_at_a_peer_on_every_address,
         a_host_that_does_not_accept_holds_up_no_other_call,
     ],

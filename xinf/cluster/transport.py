@@ -1,6 +1,7 @@
 """Calls between processes, over xoscar. Callers see typed objects and xinf's own errors."""
 
 import asyncio
+import copyreg
 import logging
 import os
 import ssl
@@ -30,6 +31,10 @@ T = TypeVar("T")
 # Left registered, this makes xoscar import torch into every process that has a pool.
 with suppress(KeyError):
     TorchTensorSerializer.unregister("torch.Tensor")
+
+# xoscar would send an error's causes along with it, and one that cannot be unpickled would hide it.
+for _kind in [kind for kind in copyreg.dispatch_table if issubclass(kind, XinfError)]:
+    del copyreg.dispatch_table[_kind]
 
 
 async def create_pool(host: str, key: str) -> Any:
