@@ -10,6 +10,7 @@ from xinf.engine.request import Request, TokenScore
 from xinf.errors import LaunchError
 from xinf.model.backends import register_backend
 from xinf.model.environments import Environment
+from xinf.model.llm.outside import sglang_plugin
 from xinf.model.llm.outside.address import HOST
 from xinf.model.llm.outside.backend import Plan
 from xinf.model.llm.outside.child import Child, Command
@@ -121,6 +122,7 @@ class SGLangBackend(IsolatedBackend):
         if grant.device_kind == "cpu":
             flags |= _WITHOUT_KERNELS
             env |= _cpu_variables(count_devices(grant))
+            env |= sglang_plugin.install_in(address.folder / "plugin")
         launch = [
             *self.environment.module_command("sglang.launch_server"),
             "--config",
