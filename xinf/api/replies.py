@@ -19,11 +19,12 @@ from xinf.errors import InvalidRequestError, XinfError
 from xinf.model.llm.deltas import Delta
 from xinf.model.llm.generation import Ending, GenerationRequest
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-]
+STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx holds the events back
+}
+_RAW_STREAM_HEADERS = [(name.encode(), value.encode()) for name, value in STREAM_HEADERS.items()]
 
 Json = dict[str, Any]
 
@@ -121,7 +122,7 @@ class GenerationResponse(Response):
         async def write(events: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": events.encode(), "more_body": more})
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": _RAW_STREAM_HEADERS})
         # The opening waits for the first text, so that a client's first event is its first token.
         opening = self._dialect.opening()
         try:

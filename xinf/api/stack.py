@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from fastapi import APIRouter
 from starlette.responses import StreamingResponse
 
+from xinf.api.replies import STREAM_HEADERS
 from xinf.api.routing import Cluster, GuardedRoute
 from xinf.cluster.stack import apply, plan
 from xinf.cluster.supervisor import Supervisor
@@ -35,8 +36,7 @@ async def apply_stack(body: StackRequest, cluster: Cluster) -> StreamingResponse
 
     task = _start(apply(cluster.supervisor, body, report, is_strict=True))
     task.add_done_callback(lambda _: steps.put_nowait(None))
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx holds them back
-    return StreamingResponse(_events(steps, task), headers=headers, media_type="text/event-stream")
+    return StreamingResponse(_events(steps, task), headers=STREAM_HEADERS)
 
 
 @contextmanager
