@@ -1,0 +1,67 @@
+"""The tabs, and which models each of them offers."""
+
+from collections.abc import Sequence
+from itertools import islice
+from operator import itemgetter
+from typing import Any
+
+import gradio as gr
+
+from xinf.client.calls import Call
+from xinf.errors import XinfError
+from xinf.web.playground import markup, retrieval, transcription
+from xinf.web.playground.chat import Chat
+from xinf.web.playground.connection import connect
+from xinf.web.playground.events import listen
+from xinf.web.playground.tab import Kind, Tab
+
+_LLM = Kind("LLM", "language model", "SmolLM2")
+_EMBEDDER = Kind("embedding", "embedding model", "all-MiniLM-L6-v2")
+_RERANKER = Kind("rerank", "reranker", "ms-marco-MiniLM-L6-v2")
+_AUDIO = Kind("audio", "speech model", "whisper-tiny")
+
+
+def lay_out(blocks: gr.Blocks) -> None:
+    alone = markup.empty("Start a conversation", "Replies come with their speed.")
+    paired = markup.empty("Ask two at once", "Both get the same message and settings.")
+
+    lost = gr.HTML(visible=False)
+    with gr.Tabs() as bar:
+        tabs = [
+            Tab("Chat", _LLM, lambda: Chat(["Model"], alone).pickers),
+            Tab("Compare", _LLM, lambda: Chat(["Model A", "Model B"], paired).pickers),
+            Tab("Embeddings", _EMBEDDER, retrieval.embeddings),
+            Tab("Rerank", _RERANKER, retrieval.rerank),
+            Tab("Transcription", _AUDIO, transcription.transcription),
+        ]
+
+    async def arrive(visit: gr.Request) -> dict[Any, Any]:
+        wanted = visit.request.query_params.get("model") if visit.request else None
+        return await offer(visit, [[wanted, None][: len(tab.pickers)] for tab in tabs], wanted)
+
+    async def refresh(visit: gr.Request, *values: str | None) -> dict[Any, Any]:
+        each = iter(values)
+        return await offer(visit, [list(islice(each, len(tab.pickers))) for tab in tabs], None)
+
+    async def offer(
+        visit: gr.Request, chosen: Sequence[Sequence[str | None]], wanted: str | None
+    ) -> dict[Any, Any]:
+        updates: dict[Any, Any] = {lost: gr.update(visible=False)}
+        try:
+            async with connect(visit) as api:
+                models: Any = await api.send(Call("GET", "/v1/models", itemgetter("data")))
+        except XinfError as error:
+            return {lost: gr.update(value=markup.problem(error.message), visible=True)}
+        for tab, choices in zip(tabs, chosen, strict=True):
+            updates |= tab.offer(models, choices)
+        if homes := [t for m in models if m["id"] == wanted for t in tabs if t.takes(m)]:
+            updates[bar] = gr.update(selected=homes[0].title)
+        elif wanted:
+            notice = markup.problem(f"No model named {wanted!r:.200} is running.")
+            updates[lost] = gr.update(value=notice, visible=True)
+        return updates
+
+    outputs = [lost, bar, *(output for tab in tabs for output in tab.outputs)]
+    pickers = [picker for tab in tabs for picker in tab.pickers]
+    listen([blocks.load], arrive, outputs=outputs)
+    listen([tab.block.select for tab in tabs], refresh, pickers, outputs)

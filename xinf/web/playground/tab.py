@@ -1,0 +1,71 @@
+"""What every tab has: a choice among the models of its kind, and a state for having none."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gradio as gr
+
+from xinf.client.calls import Json
+from xinf.web.playground import markup
+
+
+@dataclass(frozen=True)
+class Kind:
+    model_type: str
+    name: str
+    example: str
+
+
+class Tab:
+    """Lays itself out. `fill` adds the content, and returns its model pickers."""
+
+    def __init__(self, title: str, kind: Kind, fill: Callable[[], Sequence[gr.Dropdown]]) -> None:
+        self.title = title
+        self._kind = kind
+        with gr.Tab(title, id=title, render_children=True) as self.block:
+            self._notice = gr.HTML(markup.waiting("Looking for models"), elem_classes="x-notice")
+            with gr.Column(visible=False) as self._content:
+                self.pickers = fill()
+
+    @property
+    def outputs(self) -> list[Any]:
+        return [self._notice, self._content, *self.pickers]
+
+    def takes(self, model: Json) -> bool:
+        return bool(model["model_type"] == self._kind.model_type)
+
+    def offer(self, models: Sequence[Json], chosen: Sequence[str | None]) -> dict[Any, Any]:
+        """Updates that list these models, and keep each picker's choice if it is still there."""
+        labels = {model["id"]: _label(model) for model in models if self.takes(model)}
+        if not labels:
+            advice = f"Launch one, such as {self._kind.example}, and try it here."
+            title = f"No {self._kind.name} is running"
+            return self.notify(markup.empty(title, advice, leads_to_launch=True))
+        updates = {self._notice: gr.update(visible=False), self._content: gr.update(visible=True)}
+        choices = [(label, uid) for uid, label in labels.items()]
+        unused = [uid for uid in labels if uid not in chosen]
+        for picker, uid in zip(self.pickers, chosen, strict=True):
+            if uid not in labels:
+                uid = unused.pop(0) if unused else next(iter(labels))
+            updates[picker] = gr.update(choices=choices, value=uid)
+        return updates
+
+    def notify(self, notice: markup.Html) -> dict[Any, Any]:
+        """Updates that show this in place of the content."""
+        shown = gr.update(value=notice, visible=True)
+        return {self._notice: shown, self._content: gr.update(visible=False)}
+
+
+def model_picker(label: str = "Model") -> gr.Dropdown:
+    return gr.Dropdown(label=label, filterable=False, interactive=True, elem_classes="x-picker")
+
+
+def _label(model: Json) -> str:
+    abilities = model["model_ability"]
+    notes = [
+        "base model" if model["model_type"] == "LLM" and "chat" not in abilities else "",
+        "takes images" if "vision" in abilities else "",
+        "" if model["state"] == "ready" else model["state"],
+    ]
+    return " · ".join(filter(None, [model["id"], *notes]))
