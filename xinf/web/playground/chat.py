@@ -31,7 +31,7 @@ class Chat:
                     for label in labels:
                         with gr.Column(min_width=280):
                             self.pickers.append(model_picker(label))
-                            self._panes.append(_pane(label, placeholder))
+                            self._panes.append(_pane(placeholder, is_paired=len(labels) > 1))
                 self._box = _message_box()
             with gr.Column(scale=1, min_width=260):
                 new = gr.Button("New conversation", size="md")
@@ -108,9 +108,8 @@ def _pause(exchanges: Sequence[Exchange]) -> float:
     return max(_FRAME_SECONDS, length / _DRAWN_CHARACTERS_PER_SECOND)
 
 
-def _pane(label: str, placeholder: markup.Html) -> gr.Chatbot:
+def _pane(placeholder: markup.Html, is_paired: bool) -> gr.Chatbot:
     return gr.Chatbot(
-        label=f"Conversation with {label.lower()}",
         show_label=False,
         placeholder=placeholder,
         height=None,
@@ -118,7 +117,7 @@ def _pane(label: str, placeholder: markup.Html) -> gr.Chatbot:
         latex_delimiters=[],
         buttons=[],
         feedback_options=None,
-        elem_classes="x-pane",
+        elem_classes=["x-pane", "x-paired"] if is_paired else "x-pane",
     )
 
 
@@ -144,11 +143,15 @@ def _settings() -> list[Any]:
         gr.Slider(0, 1, 1, step=0.01, label="Top p", buttons=[]),
         gr.Number(1024, label="Max tokens", placeholder="Until the context is full"),
     ]
-    with gr.Accordion("More settings", open=False):
+    with gr.Accordion("More settings", open=False, elem_classes="x-more"):
         return [
             *controls,
             gr.Slider(0.5, 2, 1, step=0.01, label="Repetition penalty", buttons=[]),
             gr.Textbox(label="Seed", placeholder="Random", max_lines=1),
-            gr.Radio(["auto", "on", "off"], value="auto", label="Reasoning"),
-            gr.Radio(["auto", "low", "high"], value="auto", label="Image detail"),
+            gr.Radio(
+                ["auto", "on", "off"], value="auto", label="Reasoning", elem_classes="x-choice"
+            ),
+            gr.Radio(
+                ["auto", "low", "high"], value="auto", label="Image detail", elem_classes="x-choice"
+            ),
         ]

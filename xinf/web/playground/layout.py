@@ -1,7 +1,5 @@
 """The tabs, and which models each of them offers."""
 
-from collections.abc import Sequence
-from itertools import islice
 from operator import itemgetter
 from typing import Any
 
@@ -35,25 +33,20 @@ def lay_out(blocks: gr.Blocks) -> None:
             Tab("Transcription", _AUDIO, transcription.transcription),
         ]
 
-    async def arrive(visit: gr.Request) -> dict[Any, Any]:
-        wanted = visit.request.query_params.get("model") if visit.request else None
-        return await offer(visit, [[wanted, None][: len(tab.pickers)] for tab in tabs], wanted)
+    pickers = [picker for tab in tabs for picker in tab.pickers]
 
-    async def refresh(visit: gr.Request, *values: str | None) -> dict[Any, Any]:
-        each = iter(values)
-        return await offer(visit, [list(islice(each, len(tab.pickers))) for tab in tabs], None)
-
-    async def offer(
-        visit: gr.Request, chosen: Sequence[Sequence[str | None]], wanted: str | None
-    ) -> dict[Any, Any]:
-        updates: dict[Any, Any] = {lost: gr.update(visible=False)}
+    async def offer_models(visit: gr.Request, *chosen: str | None) -> dict[Any, Any]:
+        # The address names a model for as long as none has been chosen.
+        wanted = None if any(chosen) else visit.query_params.get("model")
         try:
             async with connect(visit) as api:
                 models: Any = await api.send(Call("GET", "/v1/models", itemgetter("data")))
         except XinfError as error:
             return {lost: gr.update(value=markup.problem(error.message), visible=True)}
-        for tab, choices in zip(tabs, chosen, strict=True):
-            updates |= tab.offer(models, choices)
+        updates: dict[Any, Any] = {lost: gr.update(visible=False)}
+        choices = dict(zip(pickers, chosen, strict=True))
+        for tab in tabs:
+            updates |= tab.offer(models, choices, wanted)
         if homes := [t for m in models if m["id"] == wanted for t in tabs if t.takes(m)]:
             updates[bar] = gr.update(selected=homes[0].title)
         elif wanted:
@@ -62,6 +55,4 @@ def lay_out(blocks: gr.Blocks) -> None:
         return updates
 
     outputs = [lost, bar, *(output for tab in tabs for output in tab.outputs)]
-    pickers = [picker for tab in tabs for picker in tab.pickers]
-    listen([blocks.load], arrive, outputs=outputs)
-    listen([tab.block.select for tab in tabs], refresh, pickers, outputs)
+    listen([blocks.load, *(tab.block.select for tab in tabs)], offer_models, pickers, outputs)

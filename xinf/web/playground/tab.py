@@ -1,6 +1,6 @@
 """What every tab has: a choice among the models of its kind, and a state for having none."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,26 +35,30 @@ class Tab:
     def takes(self, model: Json) -> bool:
         return bool(model["model_type"] == self._kind.model_type)
 
-    def offer(self, models: Sequence[Json], chosen: Sequence[str | None]) -> dict[Any, Any]:
+    def offer(
+        self, models: Sequence[Json], chosen: Mapping[gr.Dropdown, str | None], wanted: str | None
+    ) -> dict[Any, Any]:
         """Updates that list these models, and keep each picker's choice if it is still there."""
         labels = {model["id"]: _label(model) for model in models if self.takes(model)}
         if not labels:
             advice = f"Launch one, such as {self._kind.example}, and try it here."
             title = f"No {self._kind.name} is running"
-            return self.notify(markup.empty(title, advice, leads_to_launch=True))
-        updates = {self._notice: gr.update(visible=False), self._content: gr.update(visible=True)}
+            notice = gr.update(
+                value=markup.empty(title, advice, leads_to_launch=True), visible=True
+            )
+            return {self._notice: notice, self._content: gr.update(visible=False)}
+        updates: dict[Any, Any] = {
+            self._notice: gr.update(visible=False),
+            self._content: gr.update(visible=True),
+        }
         choices = [(label, uid) for uid, label in labels.items()]
-        unused = [uid for uid in labels if uid not in chosen]
-        for picker, uid in zip(self.pickers, chosen, strict=True):
-            if uid not in labels:
-                uid = unused.pop(0) if unused else next(iter(labels))
-            updates[picker] = gr.update(choices=choices, value=uid)
+        taken = [chosen[picker] for picker in self.pickers]
+        for picker in self.pickers:
+            updates[picker] = gr.update(choices=choices)
+            if chosen[picker] not in labels:
+                taken.append(min(labels, key=lambda uid: (uid in taken, uid != wanted)))
+                updates[picker]["value"] = taken[-1]
         return updates
-
-    def notify(self, notice: markup.Html) -> dict[Any, Any]:
-        """Updates that show this in place of the content."""
-        shown = gr.update(value=notice, visible=True)
-        return {self._notice: shown, self._content: gr.update(visible=False)}
 
 
 def model_picker(label: str = "Model") -> gr.Dropdown:

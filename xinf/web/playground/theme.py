@@ -42,6 +42,7 @@ def theme() -> gr.themes.Base:
         button_border_width="1px",
         button_medium_text_weight="500",
         block_title_text_weight="500",
+        chatbot_text_size="15px",
         block_shadow="none",
         layout_gap="12px",
     )

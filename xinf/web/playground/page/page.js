@@ -96,6 +96,18 @@
     });
   }
 
+  // Gradio labels a message with its source, which here is markup, and puts a nameless button
+  // inside the one that unfolds reasoning. Its send button is labelled with another word.
+  function mendLabels(app) {
+    const mend = () => {
+      const mislabelled = ".message > [aria-label], .x-message .input-row > .padded-button[aria-label]";
+      for (const each of app.querySelectorAll(mislabelled)) each.removeAttribute("aria-label");
+      for (const each of app.querySelectorAll(".thought-group .arrow:not([inert])")) each.inert = true;
+    };
+    const changes = { childList: true, subtree: true, attributeFilter: ["aria-label"] };
+    new MutationObserver(mend).observe(app, changes);
+  }
+
   async function start() {
     const { auth } = await json(plainFetch("/v1/cluster/auth"));
     if (auth && !localStorage.getItem(KEY)) await signIn("");
@@ -109,6 +121,7 @@
     const app = document.createElement("gradio-app");
     app.setAttribute("embed", "false");
     app.setAttribute("eager", "true");
+    mendLabels(app);
     element("x-app").append(app);
     await load("link", { rel: "stylesheet", href: stylesheet });
     await load("script", { type: "module", src: script });
