@@ -5,16 +5,18 @@ PORT = 9997
 ENGINES = vLLM,SGLang
 
 BIN := .venv/bin
+NPM := npm --prefix frontend --silent
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: help run test test-engines lint format bench clean
+.PHONY: help run test test-engines lint format frontend check-frontend bench clean
 
 help:
 	@echo 'make run           serve a model and show a reply (MODEL=, PROMPT=, PORT=)'
-	@echo 'make test          lint, then run the tests (ARGS= goes to pytest)'
+	@echo 'make test          lint, check the console, then run the tests (ARGS= goes to pytest)'
 	@echo 'make test-engines  install vLLM and SGLang for the CPU, and test them (ENGINES=, ARGS=)'
 	@echo 'make lint          ruff, mypy and the import rules'
 	@echo 'make format        let ruff fix and format the code'
+	@echo 'make frontend      format the console, and build it into xinf/web/static (needs Node.js)'
 	@echo 'make bench         measure xinf beside llama.cpp (ARGS=--help lists the flags)'
 	@echo 'make clean         remove the environment and the caches in this folder'
 
@@ -25,7 +27,7 @@ run: .venv/has-xinf
 	@printf '\n> %s\n' "$$PROMPT"
 	@exec $(BIN)/xinf run "$$MODEL" "$$PROMPT" --max-tokens 128 --keep-serving $(PORT)
 
-test: lint
+test: lint check-frontend
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 test-engines: .venv/has-test-tools
@@ -41,11 +43,23 @@ format: .venv/has-test-tools
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+frontend: frontend/src/api/schema.d.ts
+	$(NPM) run format
+	$(NPM) run lint
+	$(NPM) run build
+
+check-frontend: frontend/src/api/schema.d.ts
+	$(NPM) run lint
+	$(NPM) run build -- --outDir node_modules/.build --logLevel warn
+	@diff -rq frontend/node_modules/.build xinf/web/static || { \
+	  echo "xinf/web/static is not what frontend/ builds. Run 'make frontend', and commit the result."; \
+	  exit 1; } >&2
+
 bench: .venv/has-bench-tools
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .*_cache build dist *.egg-info
+	rm -rf .venv .*_cache build dist *.egg-info frontend/node_modules
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
@@ -63,3 +77,13 @@ $(BIN)/python:
 .venv/has-%-tools: .venv/has-xinf
 	$(INSTALL) --quiet --group $*
 	@touch $@
+
+frontend/node_modules/.package-lock.json: frontend/package.json frontend/package-lock.json
+	@command -v npm >/dev/null || { echo 'The console needs Node.js 20.19 or newer, and npm.'; exit 1; } >&2
+	cd frontend && npm ci
+
+# Made anew each time and not committed, so the console is always checked against today's API.
+.PHONY: frontend/src/api/schema.d.ts
+frontend/src/api/schema.d.ts: .venv/has-xinf frontend/node_modules/.package-lock.json
+	$(BIN)/python -m xinf.api.app > frontend/openapi.json
+	$(NPM) run types

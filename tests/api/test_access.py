@@ -13,7 +13,17 @@ from tests.cli.commands import complaint, output
 from tests.servers import Server, free_port
 from xinf.api.app import ROUTERS
 
-OPEN = {"GET /health", "GET /health/ready", "GET /v1/cluster/auth", "POST /token"}
+OPEN = {
+    "GET /",
+    "GET /assets/{name}",
+    "GET /health",
+    "GET /health/ready",
+    "GET /playground",
+    "GET /playground/{path:path}",
+    "GET /v1/cluster/auth",
+    "POST /playground/{path:path}",
+    "POST /token",
+}
 CLUSTER = {"GET /v1/cluster/join", "POST /v1/cluster/join"}
 INFERENCE = {
     "GET /metrics",
@@ -23,6 +33,7 @@ INFERENCE = {
     "GET /v1/models",
     "GET /v1/models/instances",
     "GET /v1/responses/{response_id}",
+    "GET /v1/whoami",
     "POST /detokenize",
     "POST /tokenize",
     "POST /v1/audio/transcriptions",

@@ -1,5 +1,9 @@
-"""Puts the routes together, and gives every error its dialect's shape."""
+"""Puts the routes together, and gives every error its dialect's shape.
 
+`python -m xinf.api.app` prints the OpenAPI file, with no server.
+"""
+
+import json
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request
@@ -11,10 +15,13 @@ from xinf import settings
 from xinf.api import (
     audio,
     cache,
+    catalog,
+    console,
     joining,
     keys,
     models,
     operations,
+    playground,
     registrations,
     retrieval,
     stack,
@@ -34,6 +41,7 @@ from xinf.api.routing import GuardedRoute, ServerState, state_of
 from xinf.cluster.gateway import Gateway
 from xinf.errors import XinfError, error_from_response
 from xinf.protocol.body import explain
+from xinf.protocol.management import ErrorReply
 
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -42,7 +50,7 @@ _ERROR_HEADERS = {
 }
 
 # Without this, FastAPI would describe a 422 that xinf never sends.
-_ERRORS: dict[int | str, Json] = {"4XX": {"description": "`error.message` says what to change."}}
+_REFUSAL: Json = {"description": "`error.message` says what to change."}
 
 _reference = APIRouter(route_class=GuardedRoute, include_in_schema=False)
 
@@ -67,25 +75,34 @@ ROUTERS = (
     workers.router,
     stack.router,
     registrations.router,
+    catalog.router,
     cache.router,
     models.router,
     _reference,
+    console.router,
+    playground.router,
 )
 
 
 def create_app(gateway: Gateway, keyring: Keyring, drain: Drain, local_name: str | None) -> FastAPI:
     """`local_name` is the loopback host that it will listen on, or `None` for any other."""
-    # FastAPI's own pages would be unguarded routes, and would run scripts from other sites.
-    app = FastAPI(title="xinf", version=version("xinf"), openapi_url=None)
+    app = _routed()
     guard = Guard(keyring, local_name)
     readiness = Readiness(gateway, drain, settings.stuck_seconds())
     app.state.server = ServerState(
         gateway, keyring, guard, Ledger(keyring), drain, readiness, ResponseStore()
     )
+    return app
+
+
+def _routed() -> FastAPI:
+    # FastAPI's own pages would be unguarded routes, and would run scripts from other sites.
+    app = FastAPI(title="xinf", version=version("xinf"), openapi_url=None)
     for router in ROUTERS:
         if unguarded := [route for route in router.routes if not isinstance(route, GuardedRoute)]:
             raise TypeError(f"Every route must be a GuardedRoute, and these are not: {unguarded}")
-        app.include_router(router, responses=_ERRORS)
+        shape = {} if router is anthropic.router else {"model": ErrorReply}
+        app.include_router(router, responses={"4XX": _REFUSAL | shape})
     for kind in (XinfError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _reply_with_error)
     return app
@@ -111,3 +128,7 @@ async def _reply_with_error(request: Request, cause: Exception) -> JSONResponse:
 def _worded_for(request: Request, error: XinfError) -> Json:
     is_anthropic = request.scope["path"].startswith(anthropic.router.prefix)
     return anthropic_reply.error_body(error) if is_anthropic else error.to_body()
+
+
+if __name__ == "__main__":
+    print(json.dumps(_routed().openapi(), indent=2))

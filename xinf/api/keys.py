@@ -2,10 +2,17 @@
 
 from fastapi import APIRouter
 
-from xinf.api.routing import GuardedRoute, Server
-from xinf.protocol.keys import KeyDescription, KeyRequest, NewKey
+from xinf.api.access import Access, allow
+from xinf.api.routing import Calling, GuardedRoute, Server
+from xinf.protocol.keys import CallerDescription, KeyDescription, KeyRequest, NewKey
 
 router = APIRouter(route_class=GuardedRoute)
+
+
+@router.get("/v1/whoami")
+@allow(Access.INFERENCE)
+async def describe_caller(caller: Calling) -> CallerDescription:
+    return CallerDescription(name=caller.name, role=caller.role)
 
 
 @router.post("/v1/keys")

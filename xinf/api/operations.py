@@ -1,5 +1,6 @@
-"""The routes for whoever runs the server: probes, metrics and a model's log."""
+"""The routes for whoever runs the server: probes, counters, metrics and a model's log."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
@@ -8,8 +9,16 @@ from xinf.api import metrics
 from xinf.api.access import Access, allow
 from xinf.api.readiness import Condition, Health
 from xinf.api.routing import Cluster, GuardedRoute, Server
+from xinf.engine.engine import EngineStats
 
 router = APIRouter(route_class=GuardedRoute)
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaStats:
+    model_uid: str
+    replica_id: str
+    stats: EngineStats | None  # none if it did not answer in time
 
 
 @router.get("/health")
@@ -38,6 +47,12 @@ async def check_models(server: Server) -> Health:
 async def scrape(server: Server) -> Response:
     text = await metrics.render(server.gateway, server.ledger)
     return Response(text, media_type=metrics.CONTENT_TYPE)
+
+
+@router.get("/v1/stats")
+async def list_replica_stats(cluster: Cluster) -> list[ReplicaStats]:
+    """The counters of every ready replica. It wakes no model, and keeps none awake."""
+    return [ReplicaStats(*key, stats) for key, stats in (await cluster.all_stats()).items()]
 
 
 @router.get("/v1/models/{uid:path}/logs")

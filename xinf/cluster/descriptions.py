@@ -17,6 +17,7 @@ from xinf.protocol.management import (
     DeviceDescription,
     EngineDescription,
     EngineOffer,
+    FamilySummary,
     LaunchPlan,
     LaunchProgress,
     ModelDescription,
@@ -96,7 +97,9 @@ def _describe_stage(deployment: Deployment) -> LaunchProgress:
     )
 
 
-def describe_plan(launch: Launch, decision: Decision) -> LaunchPlan:
+def describe_plan(
+    launch: Launch, decision: Decision, reports: Collection[WorkerReport]
+) -> LaunchPlan:
     assert launch.choice is not None
     replicas = [
         PlannedReplica(
@@ -116,6 +119,20 @@ def describe_plan(launch: Launch, decision: Decision) -> LaunchPlan:
         model_format=launch.spec.format,
         replicas=replicas,
         evicts=[victim.launch.uid for victim in decision.victims],
+        engines=_offers(launch.spec, launch.spec.size_in_billions, Roster(reports)),
+    )
+
+
+def describe_family(family: Family, is_builtin: bool) -> FamilySummary:
+    sizes = {float(str(v.size).replace("_", ".")) for v in family.variants if v.size is not None}
+    return FamilySummary(
+        model_name=family.model_name,
+        model_type=family.kind,
+        model_description=family.model_description,
+        model_ability=[each for each in family.model_ability if each in family.served_abilities],
+        sizes_in_billions=sorted(sizes),
+        formats=list(dict.fromkeys(variant.format for variant in family.variants)),
+        is_builtin=is_builtin,
     )
 
 
@@ -126,17 +143,21 @@ def describe_offers(family: Family, reports: Collection[WorkerReport]) -> list[E
         spec = ModelSpec(
             name, HubRepo(name), model_format, quantization, kind=family.kind, family=name
         )
-        offers += [
-            EngineOffer(
-                model_engine=backend.name,
-                model_format=model_format,
-                model_size_in_billions=size,
-                quantization=quantization,
-                problem=why_not(backend, spec, roster),
-            )
-            for backend in backends_for(family.kind)
-        ]
+        offers += _offers(spec, size, roster)
     return offers
+
+
+def _offers(spec: ModelSpec, size: int | str | None, roster: Roster) -> list[EngineOffer]:
+    return [
+        EngineOffer(
+            model_engine=backend.name,
+            model_format=spec.format,
+            model_size_in_billions=size,
+            quantization=spec.quantization,
+            problem=why_not(backend, spec, roster),
+        )
+        for backend in backends_for(spec.kind)
+    ]
 
 
 def describe_workers(

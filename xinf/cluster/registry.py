@@ -52,25 +52,32 @@ class Registry:
         families = reversed(list(self.families.values()))  # so that a built-in one wins
         return {each.id: f.model_name for f in families for each in f.variants if each.id}
 
-    def register(self, document: str, persist: bool, kind: ModelType = "LLM") -> None:
-        """All the families in the document, or none of them."""
-        added = {each.model_name.lower(): each for each in parse_families(document, kind)}
-        known = self.families
-        if taken := [repr(family.model_name) for name, family in added.items() if name in known]:
+    def check(self, document: str, kind: ModelType | None) -> list[Family]:
+        """What `register` would add, or its refusal. Without a `kind`, their fields decide."""
+        families, known = parse_families(document, kind), self.families
+        if taken := [repr(f.model_name) for f in families if f.model_name.lower() in known]:
             raise ConflictError(
                 f"A model family is already named {abridged(taken, ', ')}, so nothing was "
                 "registered. Choose another name, or unregister that one if it is not built in.",
                 param="model.model_name",
             )
-        for family in added.values():
+        for family in families:
             if isinstance(family, LLMFamily):
                 _check_tool_parser(family)
+        return families
+
+    def register(
+        self, document: str, persist: bool, kind: ModelType | None = "LLM"
+    ) -> list[Family]:
+        """All the families in the document, or none of them."""
+        added = {each.model_name.lower(): each for each in self.check(document, kind)}
         if persist:
             rows = {name: f.model_dump_json(exclude_defaults=True) for name, f in added.items()}
             self._store.replace("registrations", self._store.read("registrations") | rows)
         self._registered |= added
         if left_out := sorted({each for family in added.values() for each in family.left_out()}):
             logger.warning("Registered without what xinf does not use: %s", ", ".join(left_out))
+        return list(added.values())
 
     def unregister(self, name: str, kind: ModelType = "LLM") -> None:
         family = self.find(name, kind)

@@ -87,7 +87,8 @@ class Supervisor:
         if candidate.uid not in without:
             self.deployments.check_free(candidate.uid)
         candidate.launch, candidate.footprint = await self.controller.surveyor.prepare(candidate)
-        return descriptions.describe_plan(candidate.launch, self._try_out(candidate, without))
+        decision, reports = self._try_out(candidate, without), self.controller.fleet.reports()
+        return descriptions.describe_plan(candidate.launch, decision, reports)
 
     async def scale(self, uid: str, count: int, wait_ready: bool) -> None:
         """Also gives a model that has failed another chance."""

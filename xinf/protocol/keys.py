@@ -42,6 +42,11 @@ class KeyDescription(BaseModel):
     completion_tokens: int
 
 
+class CallerDescription(BaseModel):
+    name: str | None  # of the key; none on a server with no keys
+    role: Role
+
+
 class Login(Body):
     """Xinference's login. The username is a key's name, and the password is its secret."""
 

@@ -183,7 +183,51 @@ def is_valid_uid(uid: str) -> bool:
 class Reply(BaseModel):
     """A JSON object from the server. Unknown fields are dropped, so old clients keep working."""
 
-    model_config = ConfigDict(frozen=True, protected_namespaces=())
+    # A field with a default is still always sent, and the OpenAPI file should say so.
+    model_config = ConfigDict(
+        frozen=True, protected_namespaces=(), json_schema_serialization_defaults_required=True
+    )
+
+
+class ErrorDetail(Reply):
+    message: str
+    type: str
+    param: str | None  # the field at fault
+    code: str | None
+
+
+class ErrorReply(Reply):
+    error: ErrorDetail
+    detail: str  # the message again, for Xinference's clients
+
+
+class FamilySummary(Reply):
+    """An entry of `GET /v1/catalog`."""
+
+    model_name: str
+    model_type: ModelType
+    model_description: str
+    model_ability: list[str]  # those that xinf serves
+    sizes_in_billions: list[float]
+    formats: list[str]
+    is_builtin: bool
+
+
+class Registered(Reply):
+    """`POST /v1/catalog`."""
+
+    families: list[FamilySummary]
+    left_out: list[str]  # what the JSON asks for that xinf does not do
+
+
+class EngineOffer(Reply):
+    """Whether an engine can run one variant of a family, on any worker of the cluster."""
+
+    model_engine: str
+    model_format: str
+    model_size_in_billions: int | str | None
+    quantization: str
+    problem: str | None  # why it cannot
 
 
 class Launched(Reply):
@@ -206,6 +250,7 @@ class LaunchPlan(Launched):
     model_format: str = ""
     replicas: list[PlannedReplica]
     evicts: list[str]  # the uids that would be put to sleep
+    engines: list[EngineOffer] = []  # all those for this kind of model
 
 
 class ReplicaDescription(PlannedReplica):
@@ -289,16 +334,6 @@ class EngineDescription(Reply):
     problem: str | None  # why it cannot be used, and what to do
     device_kinds: list[str]
     formats: list[str]
-
-
-class EngineOffer(Reply):
-    """Whether an engine can run one variant of a family, on any worker of the cluster."""
-
-    model_engine: str
-    model_format: str
-    model_size_in_billions: int | str | None
-    quantization: str
-    problem: str | None  # why it cannot
 
 
 class WorkerDescription(Reply):
