@@ -72,7 +72,7 @@ function Place({ place, parts, workers }: PlaceProps) {
   return (
     <div className="field">
       <p>
-        Needs <strong>{bytes(needed)}</strong>
+        Reserves <strong>{bytes(needed)}</strong>
         {devices && ` of ${bytes(available)} available`}
       </p>
       <div className="bar" aria-hidden="true">

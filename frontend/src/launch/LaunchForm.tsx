@@ -1,10 +1,10 @@
 import { useMutation } from "@tanstack/react-query";
-import { useEffect } from "react";
+import { useEffect, useRef } from "react";
 import { answer, api, queryClient, Refusal } from "../api/client";
 import type { EngineOffer, LaunchRequest } from "../api/types";
 import { playgroundLink } from "../route";
 import { Failure, Notice } from "../ui/Notice";
-import { spareUid, toRequest, useDraft } from "./draft";
+import { spareUid, toRequest, useDraft, usualUid } from "./draft";
 import { Fit } from "./Fit";
 import { LaunchFailure, Progress } from "./Progress";
 import { Settings } from "./Settings";
@@ -27,6 +27,7 @@ export function LaunchForm({ name, uids, offers }: Props) {
     if (uid && progress === null) unwatch(uid);
   }, [uid, progress]);
 
+  const outcome = useRef<HTMLElement>(null);
   const launch = useMutation({
     mutationFn: (body: LaunchRequest) =>
       answer(api.POST("/v1/models", { params: { query: { wait_ready: false } }, body })),
@@ -34,6 +35,7 @@ export function LaunchForm({ name, uids, offers }: Props) {
       if (uid) unwatch(uid);
       void queryClient.resetQueries({ queryKey: ["progress", model_uid] });
       watch(model_uid, name);
+      outcome.current?.focus(); // whatever had the focus is about to be locked or removed
     },
   });
   const isEditable = !uid || progress?.stage === "failed";
@@ -73,12 +75,12 @@ export function LaunchForm({ name, uids, offers }: Props) {
               draft={draft}
               edit={edit}
               isFamily={offers !== undefined}
-              usualUid={spare || name.replace(/^[/.~].*/, "")}
+              usualUid={spare || usualUid(name)}
               blamed={request instanceof Error ? "options" : blamed}
             />
           </fieldset>
         </form>
-        <aside className="card stack" aria-label="Outcome">
+        <aside ref={outcome} tabIndex={-1} className="card stack" aria-label="Outcome">
           {!uid || isEditable ? (
             <>
               <Fit verdict={verdict} />

@@ -71,10 +71,15 @@ function parseOptions(text: string): object | Error {
   }
 }
 
+/** The uid that the server gives a launch that names none. */
+export function usualUid(name: string): string {
+  const isPath = /^[/.~]/.test(name);
+  return isPath ? name.replace(/\/+$|\.gguf$/i, "").replace(/.*\//, "") : name;
+}
+
 /** A uid for a second launch of one model. Empty while the server's own choice is free. */
 export function spareUid(name: string, taken: string[]): string {
-  const isPath = /^[/.~]/.test(name);
-  const usual = isPath ? name.replace(/\/+$|\.gguf$/i, "").replace(/.*\//, "") : name;
+  const usual = usualUid(name);
   if (!taken.includes(usual)) return "";
   let number = 2;
   while (taken.includes(`${usual}-${number}`)) number += 1;

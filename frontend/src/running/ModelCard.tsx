@@ -125,7 +125,10 @@ function Facts({ model }: { model: Model }) {
       </div>
       <div>
         <dt>Memory</dt>
-        <dd title={`${bytes(reserved)} is reserved for it`}>{used ? bytes(used) : "–"}</dd>
+        <dd>
+          {used ? bytes(used) : "–"}
+          {reserved > 0 && <small>{bytes(reserved)} reserved</small>}
+        </dd>
       </div>
       <div>
         <dt>Engine</dt>
