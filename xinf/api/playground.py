@@ -14,7 +14,7 @@ _site = Site()
 @router.get("")
 @allow(Access.OPEN)
 async def add_slash(request: Request) -> Response:
-    return RedirectResponse(f"{PREFIX}/?{request.url.query}".removesuffix("?"))
+    return RedirectResponse(f".{PREFIX}/?{request.url.query}".removesuffix("?"))
 
 
 @router.api_route("/{path:path}", methods=["GET", "POST"])

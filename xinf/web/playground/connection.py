@@ -2,10 +2,13 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from operator import itemgetter
+from typing import cast
 
 import gradio as gr
 
 from xinf.client.async_transport import AsyncTransport
+from xinf.client.calls import Call, Json
 from xinf.client.credential import Credential
 from xinf.client.endpoint import Endpoint
 
@@ -31,3 +34,7 @@ async def connect(visit: gr.Request) -> AsyncIterator[AsyncTransport]:
         yield transport
     finally:
         await transport.close()
+
+
+async def list_models(api: AsyncTransport) -> list[Json]:
+    return cast(list[Json], await api.send(Call("GET", "/v1/models", itemgetter("data"))))

@@ -10,8 +10,9 @@ from pydantic import BaseModel
 
 from xinf.client.async_restful import AsyncRESTfulChatModelHandle
 from xinf.client.async_transport import AsyncTransport
-from xinf.client.calls import Call, Json, given, path
-from xinf.errors import InvalidRequestError, XinfError
+from xinf.client.calls import Json, given
+from xinf.errors import InvalidRequestError, NotFoundError, XinfError
+from xinf.web.playground.connection import list_models
 from xinf.web.playground.uploads import uploads
 
 
@@ -64,8 +65,9 @@ async def answer(api: AsyncTransport, history: Sequence[Exchange], settings: Set
     """Fill in the last exchange as its reply arrives. Cancelling this ends the request."""
     exchange = history[-1]
     try:
-        description: Any = await api.send(Call("GET", path("/v1/models/{}", exchange.model), dict))
-        exchange.is_chat = "chat" in description["model_ability"]
+        # The list is what the picker offers. For a model that has left it, the API words the error.
+        listed = [each for each in await list_models(api) if each["id"] == exchange.model]
+        exchange.is_chat = all("chat" in each["model_ability"] for each in listed)
         model = AsyncRESTfulChatModelHandle(exchange.model, api)
         fields = settings.sampling() | {"stream": True, "stream_options": {"include_usage": True}}
         if exchange.is_chat:
@@ -107,7 +109,12 @@ async def _messages(history: Sequence[Exchange], settings: Settings) -> list[Jso
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     for exchange in history[:-1]:
         if exchange.answer:
-            messages.append(await _question(exchange, settings))
+            try:
+                messages.append(await _question(exchange, settings))
+            except NotFoundError:
+                raise NotFoundError(
+                    "An earlier image has expired. Start a new conversation, and add it again."
+                ) from None
             messages.append({"role": "assistant", "content": exchange.answer})
     return [*messages, await _question(history[-1], settings)]
 

@@ -1,15 +1,13 @@
 """The tabs, and which models each of them offers."""
 
-from operator import itemgetter
 from typing import Any
 
 import gradio as gr
 
-from xinf.client.calls import Call
 from xinf.errors import XinfError
 from xinf.web.playground import markup, retrieval, transcription
 from xinf.web.playground.chat import Chat
-from xinf.web.playground.connection import connect
+from xinf.web.playground.connection import connect, list_models
 from xinf.web.playground.events import listen
 from xinf.web.playground.tab import Kind, Tab
 
@@ -40,7 +38,7 @@ def lay_out(blocks: gr.Blocks) -> None:
         wanted = None if any(chosen) else visit.query_params.get("model")
         try:
             async with connect(visit) as api:
-                models: Any = await api.send(Call("GET", "/v1/models", itemgetter("data")))
+                models = await list_models(api)
         except XinfError as error:
             return {lost: gr.update(value=markup.problem(error.message), visible=True)}
         updates: dict[Any, Any] = {lost: gr.update(visible=False)}

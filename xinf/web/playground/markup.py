@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from markdown_it import MarkdownIt
 
-from xinf.web.playground.site import FILE_ROUTE, PREFIX
+from xinf.web.playground.site import FILE_ROUTE
 
 _MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image")
 
@@ -42,7 +42,7 @@ def continuation(prompt: str, content: str) -> Html:
 
 
 def image(upload: str) -> Html:
-    source = f"{PREFIX}/{FILE_ROUTE}{quote(upload)}"
+    source = FILE_ROUTE + quote(upload)
     return _tag("img", src=source, alt=upload.rpartition("/")[2], class_="x-image")
 
 
@@ -63,7 +63,7 @@ def waiting(message: str) -> Html:
 
 
 def empty(title: str, advice: str, *, leads_to_launch: bool = False) -> Html:
-    link = _tag("a", "Launch a model", href="/#/launch", class_="x-button x-primary")
+    link = _tag("a", "Launch a model", href="../#/launch", class_="x-button x-primary")
     extra = [link] if leads_to_launch else []
     return _tag("div", _tag("h2", title), _tag("p", advice), *extra, class_="x-empty")
 

@@ -66,7 +66,7 @@ class Site:
     async def answer(
         self, request: Request, path: str, check_key: Callable[[], object]
     ) -> Response:
-        """`path` is what follows the prefix. `check_key` raises unless the caller may use models."""
+        """`path` is what follows the prefix. `check_key` raises unless the caller is let in."""
         route = f"{request.method} {path}"
         if request.method == "GET" and path in _PAGE_FILES:
             headers = _HEADERS | {"Cache-Control": "no-cache"}

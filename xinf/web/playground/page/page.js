@@ -2,7 +2,8 @@
 (() => {
   const KEY = "xinf.key";
   const THEME = "xinf.theme";
-  const ROOT = `${location.origin}/playground`;
+  // Addresses are relative, as the console's are, for a proxy that serves both under a path.
+  const ROOT = new URL(".", location.href).href.replace(/\/$/, "");
   const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
   const plainFetch = window.fetch.bind(window);
   const element = (id) => document.getElementById(id);
@@ -43,7 +44,7 @@
       form.onsubmit = async (event) => {
         event.preventDefault();
         const key = element("x-key").value.trim();
-        const reply = await fetchWith(key, "/v1/models").catch(() => null);
+        const reply = await fetchWith(key, "../v1/models").catch(() => null);
         if (!reply) return complain("The server does not answer.");
         if (reply.status === 401) return complain("That key is unknown or revoked.");
         localStorage.setItem(KEY, key);
@@ -108,8 +109,13 @@
     new MutationObserver(mend).observe(app, changes);
   }
 
+  // Send and Stop replace each other, which would drop the keyboard's focus.
+  function keepFocus({ target }) {
+    target.closest(".submit-button, .stop-button")?.closest(".x-message").querySelector("textarea").focus();
+  }
+
   async function start() {
-    const { auth } = await json(plainFetch("/v1/cluster/auth"));
+    const { auth } = await json(plainFetch("../v1/cluster/auth"));
     if (auth && !localStorage.getItem(KEY)) await signIn("");
     element("x-sign-out").hidden = !auth;
     const { config, script, stylesheet } = await json(fetchAsVisitor("start"));
@@ -122,6 +128,7 @@
     app.setAttribute("embed", "false");
     app.setAttribute("eager", "true");
     mendLabels(app);
+    app.addEventListener("click", keepFocus);
     element("x-app").append(app);
     await load("link", { rel: "stylesheet", href: stylesheet });
     await load("script", { type: "module", src: script });
