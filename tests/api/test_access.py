@@ -232,3 +232,8 @@ def test_another_address_needs_a_live_admin_key(tmp_path, monkeypatch):
         ["app", "inference"],
         ["old", "admin"],
     ]
+
+
+def test_a_key_is_told_its_own_name_and_role(locked, app_secret):
+    reply = locked.get("/v1/whoami", headers=bearer(app_secret))
+    assert reply.json() == {"name": "app", "role": "inference"}

@@ -6,9 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.web.tab import Tab
+from tests.web.tab import PATIENCE_MS, watched_tab
 
-PATIENCE_MS = 180_000  # only catches hangs
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 
 
@@ -26,9 +25,5 @@ def browser():
 @pytest.fixture
 def tab(browser):
     """A page that fails its test if it logs an error or asks another site for anything."""
-    with browser.new_context(viewport={"width": 1280, "height": 900}) as context:
-        context.set_default_timeout(PATIENCE_MS)
-        watched = Tab(context)
+    with watched_tab(browser) as watched:
         yield watched
-    assert watched.foreign_requests == []
-    assert watched.errors == []

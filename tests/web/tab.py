@@ -1,7 +1,9 @@
 """A browser page, with a record of what went wrong in it."""
 
 import re
+from contextlib import contextmanager
 
+PATIENCE_MS = 180_000  # only catches hangs
 FOREIGN = re.compile(r"^(https?|wss?)://(?!127\.0\.0\.1[:/])")
 
 
@@ -27,3 +29,13 @@ class Tab:
     def _note(self, message):
         if message.type == "error":
             self.errors.append(f"{message.text} ({message.location['url']})")
+
+
+@contextmanager
+def watched_tab(browser):
+    with browser.new_context(viewport={"width": 1280, "height": 900}) as context:
+        context.set_default_timeout(PATIENCE_MS)
+        watched = Tab(context)
+        yield watched
+    assert watched.foreign_requests == []
+    assert watched.errors == []

@@ -1,4 +1,5 @@
 import { useQuery } from "@tanstack/react-query";
+import { useStored } from "../stored";
 import { answer, api, queryClient, Refusal, savedKey } from "./client";
 import type { Caller } from "./types";
 
@@ -12,7 +13,12 @@ const ANYONE: Caller = { name: null, role: "admin" };
 
 /** Polled, so it is also what notices that the server is gone, or has been locked. */
 export function useSession() {
-  return useQuery({ queryKey: ["session"], queryFn: readSession, refetchInterval: 4000 });
+  const query = useQuery({ queryKey: ["session"], queryFn: readSession, refetchInterval: 4000 });
+  const { data, error, errorUpdatedAt, dataUpdatedAt } = query;
+  // A sign-out, in any tab, ends the pages at once, before one of them polls without a key.
+  const isSignedOut = !useStored(savedKey) && data?.needsKey;
+  const session = isSignedOut ? { ...data, caller: null } : data;
+  return { session, error, isCutOff: errorUpdatedAt > dataUpdatedAt };
 }
 
 async function readSession(): Promise<Session> {

@@ -73,8 +73,9 @@ function parseOptions(text: string): object | Error {
 
 /** The uid that the server gives a launch that names none. */
 export function usualUid(name: string): string {
-  const isPath = /^[/.~]/.test(name);
-  return isPath ? name.replace(/\/+$|\.gguf$/i, "").replace(/.*\//, "") : name;
+  if (!/^[/.~]/.test(name)) return name;
+  const last = name.replace(/\/+$|\.gguf$/i, "").replace(/.*\//, "");
+  return /^\w[\w.:@+-]*$/.test(last) ? last : (last.match(/\w+/g)?.join("-") ?? "model");
 }
 
 /** A uid for a second launch of one model. Empty while the server's own choice is free. */

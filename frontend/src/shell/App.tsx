@@ -16,10 +16,9 @@ import { Boundary } from "./Boundary";
 import { Header } from "./Header";
 
 export function App() {
-  const { data: session, error, errorUpdatedAt, dataUpdatedAt } = useSession();
+  const { session, error, isCutOff } = useSession();
   const { page, model } = useRoute();
   const main = useRef<HTMLElement>(null);
-  const isCutOff = errorUpdatedAt > dataUpdatedAt;
 
   useEffect(() => {
     const arrive = () => {
