@@ -10,7 +10,7 @@ interface Props {
 export function Empty({ icon, title, children }: Props) {
   return (
     <div className="card empty">
-      <span className="emblem">
+      <span className={`emblem ${icon === "alert" ? "error" : "good"}`}>
         <Icon name={icon} />
       </span>
       <h2>{title}</h2>
