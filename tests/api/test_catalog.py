@@ -5,11 +5,12 @@ import json
 from tests.servers import SMOL
 
 EMBEDDER = {
+    "version": 2,
     "model_name": "my-embedder",
     "dimensions": 384,
     "max_tokens": 256,
     "language": ["en"],
-    "model_id": "sentence-transformers/all-MiniLM-L6-v2",
+    "model_specs": [{"model_format": "pytorch", "model_id": "acme/embedder"}],
 }
 
 
