@@ -31,7 +31,8 @@ _PAGE_FILES = {"": "index.html"} | {name: name for name in ("page.css", "page.js
 # A browser sends no key for what a tag loads. An upload's address cannot be guessed.
 _OPEN = re.compile(rf"GET (theme\.css|assets/\w[\w.-]*|{FILE_ROUTE}.+)")
 _KEYED = re.compile(
-    r"GET (start|gradio_api/(queue/data|upload_progress))|POST gradio_api/(queue/join|upload)"
+    r"GET (start|gradio_api/(app_id|queue/data|upload_progress))"
+    r"|POST gradio_api/(queue/join|upload)"
 )
 
 # Gradio answers an Origin with CORS headers, and takes its own address from X-Forwarded-Host.

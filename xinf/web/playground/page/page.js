@@ -132,7 +132,8 @@
     element("x-app").append(app);
     await load("link", { rel: "stylesheet", href: stylesheet });
     await load("script", { type: "module", src: script });
-    await appears(app, ".x-notice");
+    // The first list of models may change the tab, which would undo a choice made before it came.
+    await appears(app, ".x-picker, .x-empty, .x-problem, .toast-body");
     if (!signingIn) show("x-app");
   }
 
