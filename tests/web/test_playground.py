@@ -9,6 +9,21 @@ from tests.encoders import encoders  # noqa: F401
 from tests.pictures import SMOLVLM, disc
 from tests.servers import wait_until
 from tests.web.playground import MARKUP, Playground
+from tests.web.tab import PATIENCE_MS
+
+COUNTED = ", ".join(map(str, range(1, 16)))
+DRAW_SLOWLY = """pane => {
+    const dawdle = () => { for (const end = Date.now() + 150; Date.now() < end; ); };
+    new MutationObserver(dawdle).observe(pane, { childList: true, subtree: true });
+}"""
+
+
+@pytest.fixture
+def other_page(browser):
+    """A visitor who will leave in mid-reply, which Gradio may log as a broken connection."""
+    with browser.new_context() as context:
+        context.set_default_timeout(PATIENCE_MS)
+        yield context.new_page()
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +35,7 @@ def vlm(server):
 def start_endless_reply(playground):
     playground.field("Max tokens").fill("")
     playground.say("Count from 1 to 5000: 1, 2, 3, 4, 5, 6, 7, 8,")
-    expect(playground.replies).to_contain_text("9, 10")
+    expect(playground.replies).to_contain_text(COUNTED)
 
 
 def count_aborts(server):
@@ -54,16 +69,16 @@ def test_a_conversation_gets_the_apis_replies_for_its_history_and_settings(smol,
     expect(playground.problems).to_contain_text("max_tokens")
 
 
-def test_stop_ends_one_visitors_reply_while_anothers_streams_on(smol, tab):
-    first = Playground(tab.page, smol, "smol")
-    second = Playground(tab.page.context.new_page(), smol, "smol")
+def test_stop_works_on_a_slow_device_while_another_visitors_reply_streams_on(smol, tab, other_page):
+    first, second = Playground(tab.page, smol, "smol"), Playground(other_page, smol, "smol")
+    first.panel.get_by_role("log").evaluate(DRAW_SLOWLY)
     aborts = count_aborts(smol)
-    for playground in first, second:
+    for playground in second, first:
         start_endless_reply(playground)
     first.box.press("Tab")
     first.page.keyboard.press("Enter")
     expect(first.facts).to_contain_text("Stopped")
-    expect(first.replies).to_contain_text("9, 10")
+    expect(first.replies).to_contain_text(COUNTED)
     expect(first.box).to_be_focused()
     wait_until(lambda: count_aborts(smol) == aborts + 1, "the engine drops the request")
 

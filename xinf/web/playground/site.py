@@ -26,7 +26,7 @@ _MAX_JSON_BYTES = 8 * 2**20
 _MAX_FORM_BYTES = MAX_FILE_BYTES + 2**16
 
 _PAGE = Path(__file__).parent / "page"
-_PAGE_FILES = {"": "index.html"} | {name: name for name in ("page.css", "page.js", "icon.svg")}
+_PAGE_FILES = {"": "index.html"} | {file.name: file.name for file in _PAGE.iterdir()}
 
 # A browser sends no key for what a tag loads. An upload's address cannot be guessed.
 _OPEN = re.compile(rf"GET (theme\.css|assets/\w[\w.-]*|{FILE_ROUTE}.+)")

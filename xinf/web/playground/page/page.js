@@ -28,7 +28,7 @@
   }
 
   function fetchWith(key, resource, options = {}) {
-    const headers = new Headers(options.headers);
+    const headers = new Headers(options.headers ?? resource.headers);
     if (key) headers.set("Authorization", `Bearer ${key}`);
     return plainFetch(resource, { ...options, headers });
   }
@@ -64,11 +64,12 @@
 
   // Gradio's client knows nothing of keys, so its requests get theirs here.
   async function fetchAsVisitor(resource, options) {
-    const url = new URL(resource, location.href);
+    const url = new URL(resource.url ?? resource, location.href);
     if (!url.href.startsWith(`${ROOT}/`)) return plainFetch(resource, options);
     for (;;) {
       const key = localStorage.getItem(KEY);
       const reply = await fetchWith(key, resource, options);
+      if (reply.ok && url.pathname.endsWith("/queue/data")) return joinLateFrames(reply);
       if (reply.status !== 401) return reply;
       await signIn(key ? "The saved key is unknown or revoked." : "");
     }
