@@ -44,9 +44,9 @@ class Chat:
         self._histories = gr.JSON([[] for _ in labels], visible=False)
         inputs = [self._box, self._histories, in_turn, *self.pickers, *settings]
         shown = [self._histories, *self._panes]
-        listen([self._box.submit], self._send, inputs, [self._box, new, *shown])  # type: ignore
-        listen([self._box.stop], self._stop)  # type: ignore
-        listen([new.click], self._clear, outputs=shown)  # type: ignore
+        listen([self._box.submit], self._send, inputs, [self._box, new, *shown])
+        listen([self._box.stop], self._stop)
+        listen([new.click], self._clear, outputs=shown)
 
     async def _send(
         self, visit: gr.Request, message: Any, kept: Any, in_turn: bool, *values: Any
