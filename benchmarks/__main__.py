@@ -17,6 +17,8 @@ from benchmarks.servers import SERVERS, Server, Setup, Xinf
 
 Figures = Iterator[tuple[Metric, float]]
 
+FEATURES: dict[str, Callable[[Xinf], Figures]] = {"contexts": measure_contexts}
+
 
 @click.command(context_settings={"show_default": True})
 @click.option("--server", "-s", "servers", multiple=True, type=click.Choice(SERVERS))
@@ -25,7 +27,7 @@ Figures = Iterator[tuple[Metric, float]]
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub id.")
 @click.option("--launch-flags", default="", help="Further flags for the built-in engine, quoted.")
 @click.option("--throughput-only", is_flag=True, help="Run the workloads and nothing else.")
-@click.option("--only", type=click.Choice(["llm", "embeddings"]), help="One kind of model.")
+@click.option("--only", type=click.Choice(["llm", *FEATURES, "embeddings"]), help="One table.")
 def main(
     servers: tuple[str, ...],
     workloads: tuple[str, ...],
@@ -39,15 +41,20 @@ def main(
 
     -s, -w and --throughput-only choose among the measurements of the LLM, and imply --only llm.
     """
-    is_narrowed = bool(servers or workloads or throughput_only)
-    if only == "embeddings" and is_narrowed:
-        raise click.UsageError("-s, -w and --throughput-only do not apply to embeddings.")
-    if only != "embeddings":
-        setup = Setup(model, tuple(shlex.split(launch_flags)))
+    if servers or workloads or throughput_only:
+        if only not in (None, "llm"):
+            raise click.UsageError(f"-s, -w and --throughput-only do not apply to {only}.")
+        only = "llm"
+    setup = Setup(model, tuple(shlex.split(launch_flags)))
+    if only in (None, "llm"):
         measure_llm = partial(_measure_llm, workloads or tuple(WORKLOADS), throughput_only)
         rounds = {name: partial(measure_llm, SERVERS[name](setup)) for name in servers or SERVERS}
         click.echo(report(_medians(rounds, repeats), setup, repeats))
-    if only != "llm" and not is_narrowed:
+    for name, measure_feature in FEATURES.items():
+        if only in (None, name):
+            rounds = {"xinf": partial(measure_feature, Xinf(setup))}
+            click.echo(report(_medians(rounds, repeats), setup, repeats))
+    if only in (None, "embeddings"):
         embedder = embeddings.EmbeddingXinf()
         rounds = {"xinf": embeddings.measure_served, "encode": embeddings.measure_unbatched}
         medians = _medians(rounds, repeats)

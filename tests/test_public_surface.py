@@ -16,6 +16,7 @@ def test_the_package_exports_the_client_and_the_errors():
         "AsyncRESTfulClient",
         "AuthenticationError",
         "ConflictError",
+        "GoneError",
         "InvalidRequestError",
         "LaunchError",
         "NotFoundError",
@@ -33,7 +34,9 @@ def test_the_package_exports_the_client_and_the_errors():
 
 def test_the_client_package_has_xinferences_names():
     kinds = ("Audio", "Chat", "Embedding", "Generate", "Rerank")
-    names = sorted(["Client", "RESTfulClient", *(f"RESTful{kind}ModelHandle" for kind in kinds)])
+    names = sorted(
+        ["Client", "Context", "RESTfulClient", *(f"RESTful{kind}ModelHandle" for kind in kinds)]
+    )
     assert sorted(xinf.client.__all__) == [f"Async{name}" for name in names] + names
     assert xinf.client.Client is xinf.RESTfulClient
     assert xinf.client.AsyncClient is xinf.AsyncRESTfulClient
@@ -56,8 +59,10 @@ def test_the_clients_and_their_handles_have_only_the_promised_methods(prefix):
         "cancel_launch_model",
         "close",
         "confirm_and_remove_model",
+        "create_context",
         "create_key",
         "describe_model",
+        "get_context",
         "get_instance_info",
         "get_launch_model_progress",
         "get_model",
@@ -67,10 +72,12 @@ def test_the_clients_and_their_handles_have_only_the_promised_methods(prefix):
         "get_workers_info",
         "launch_model",
         "list_cached_models",
+        "list_contexts",
         "list_deletable_models",
         "list_keys",
         "list_model_registrations",
         "list_models",
+        "load_adapter",
         "login",
         "plan_launch",
         "query_engine_by_model_name",
@@ -78,7 +85,20 @@ def test_the_clients_and_their_handles_have_only_the_promised_methods(prefix):
         "revoke_key",
         "scale_model",
         "terminate_model",
+        "unload_adapter",
         "unregister_model",
+    ]
+    assert methods("Context") == [
+        "append",
+        "delete",
+        "describe",
+        "detokenize",
+        "fork",
+        "forward",
+        "generate",
+        "mask",
+        "tokenize",
+        "truncate",
     ]
     assert methods("RESTfulGenerateModelHandle") == ["close", "generate"]
     assert methods("RESTfulChatModelHandle") == ["chat", "close", "generate"]

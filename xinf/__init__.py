@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from xinf.errors import (
     AuthenticationError,
     ConflictError,
+    GoneError,
     InvalidRequestError,
     LaunchError,
     NotFoundError,
@@ -25,6 +26,7 @@ __all__ = [
     "AsyncRESTfulClient",
     "AuthenticationError",
     "ConflictError",
+    "GoneError",
     "InvalidRequestError",
     "LaunchError",
     "NotFoundError",

@@ -61,6 +61,13 @@ class ConflictError(XinfError):
     type = "conflict_error"
 
 
+class GoneError(XinfError):
+    """The context has expired, or was lost. Only making another helps."""
+
+    status = 410
+    type = "gone_error"
+
+
 class RequestTooLargeError(InvalidRequestError):
     """The request's body is over the server's limit."""
 
@@ -95,6 +102,7 @@ _SENT_BY_SERVER = (
     PermissionDeniedError,
     NotFoundError,
     ConflictError,
+    GoneError,
     RequestTooLargeError,
     OverloadedError,
     LaunchError,

@@ -98,6 +98,14 @@ def eviction_drain_seconds() -> float:
     return _seconds("XINF_EVICTION_DRAIN_SECONDS", 600)
 
 
+def max_contexts() -> int:
+    """How many KV contexts one key may have at a time."""
+    value = os.environ.get("XINF_MAX_CONTEXTS") or "256"
+    if not value.isdecimal():
+        raise XinfError(f"XINF_MAX_CONTEXTS should be a whole number, not {value!r}.")
+    return int(value)
+
+
 def cluster_tls() -> tuple[str, str, str] | None:
     """The files of this host's certificate, its private key and the cluster's authority."""
     names = [f"XINF_CLUSTER_TLS_{part}" for part in ("CERT", "KEY", "CA")]

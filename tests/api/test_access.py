@@ -15,11 +15,17 @@ from xinf.api.app import ROUTERS
 
 OPEN = {"GET /health", "GET /health/ready", "GET /v1/cluster/auth", "POST /token"}
 CLUSTER = {"GET /v1/cluster/join", "POST /v1/cluster/join"}
+VERBS = ("append", "fork", "forward", "generate", "mask", "truncate")
 INFERENCE = {
     "GET /metrics",
     "GET /openapi.json",
     "DELETE /v1/responses/{response_id}",
     "GET /v1/cluster/devices",
+    "GET /v1/contexts",
+    "POST /v1/contexts",
+    "GET /v1/contexts/{id}",
+    "DELETE /v1/contexts/{id}",
+    *(f"POST /v1/contexts/{{id}}/{verb}" for verb in VERBS),
     "GET /v1/models",
     "GET /v1/models/instances",
     "GET /v1/responses/{response_id}",

@@ -16,14 +16,20 @@ from xinf.model.tasks import Answer, Task
 R = TypeVar("R")
 
 
-async def answer(request: Request, uid: str, task: Task[R], name: str | None = None) -> R:
+async def answer(
+    request: Request,
+    uid: str,
+    task: Task[R],
+    name: str | None = None,
+    replica_id: str | None = None,
+) -> R:
     """Call it once the body has been read. `name` is the caller's own `request_id`."""
     server = state_of(request.scope)
     entry = Entry(task.id, name, uid, request.scope["user"])
     watching = asyncio.create_task(_abort_on_disconnect(request, server.gateway, entry))
     try:
         with server.ledger.open(entry):
-            admitted = await server.gateway.generate(uid, task, name)
+            admitted = await server.gateway.generate(uid, task, name, replica_id)
             try:
                 ending = await admitted.wait()
             except XinfError as error:

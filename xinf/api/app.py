@@ -11,6 +11,7 @@ from xinf import settings
 from xinf.api import (
     audio,
     cache,
+    contexts,
     joining,
     keys,
     models,
@@ -22,6 +23,7 @@ from xinf.api import (
     xinference,
 )
 from xinf.api.access import Access, allow, error_for
+from xinf.api.context_directory import ContextDirectory
 from xinf.api.dialects import anthropic, anthropic_reply, openai, responses
 from xinf.api.drain import Drain
 from xinf.api.guard import Guard
@@ -58,6 +60,7 @@ ROUTERS = (
     openai.router,
     responses.router,
     anthropic.router,
+    contexts.router,
     retrieval.router,
     audio.router,
     operations.router,
@@ -79,8 +82,9 @@ def create_app(gateway: Gateway, keyring: Keyring, drain: Drain, local_name: str
     app = FastAPI(title="xinf", version=version("xinf"), openapi_url=None)
     guard = Guard(keyring, local_name)
     readiness = Readiness(gateway, drain, settings.stuck_seconds())
+    directory = ContextDirectory(gateway, settings.max_contexts())
     app.state.server = ServerState(
-        gateway, keyring, guard, Ledger(keyring), drain, readiness, ResponseStore()
+        gateway, keyring, guard, Ledger(keyring), drain, readiness, ResponseStore(), directory
     )
     for router in ROUTERS:
         if unguarded := [route for route in router.routes if not isinstance(route, GuardedRoute)]:

@@ -18,6 +18,7 @@ class Entry:
     name: str | None  # the caller's own `request_id`
     uid: str
     caller: Caller
+    replica_id: str | None = None  # the only one that can serve it
 
 
 @dataclass(slots=True)

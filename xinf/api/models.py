@@ -8,6 +8,7 @@ from fastapi import APIRouter
 from xinf.api.access import Access, allow, readable_by
 from xinf.api.keyring import Caller
 from xinf.api.routing import Calling, Cluster, GuardedRoute, Server
+from xinf.cluster.descriptions import describe_adapter
 from xinf.engine.engine import EngineStats
 from xinf.protocol.management import (
     AbortResult,
@@ -15,6 +16,7 @@ from xinf.protocol.management import (
     LaunchPlan,
     LaunchProgress,
     LaunchRequest,
+    Lora,
     ModelDescription,
     ModelList,
     ScaleRequest,
@@ -27,7 +29,8 @@ router = APIRouter(prefix="/v1/models", route_class=GuardedRoute)
 @allow(Access.INFERENCE)
 async def list_models(cluster: Cluster, caller: Calling) -> ModelList:
     models = await cluster.supervisor.list_models()
-    return ModelList(data=[_shown_to(caller, model) for model in models])
+    adapters = [describe_adapter(model, name) for model in models for name in model.adapters]
+    return ModelList(data=[_shown_to(caller, model) for model in (*models, *adapters)])
 
 
 @router.post("")
@@ -59,6 +62,17 @@ async def scale_model(
 @router.post("/{uid:path}/cancel")
 async def cancel_launch(uid: str, cluster: Cluster) -> None:
     await cluster.supervisor.cancel(uid)
+
+
+@router.post("/{uid:path}/adapters")
+async def load_adapter(uid: str, body: Lora, cluster: Cluster) -> Launched:
+    await cluster.load_adapter(uid, body.lora_name, body.local_path)
+    return Launched(model_uid=f"{uid}:{body.lora_name}")
+
+
+@router.delete("/{uid:path}/adapters/{name:path}")
+async def unload_adapter(uid: str, name: str, cluster: Cluster) -> None:
+    await cluster.unload_adapter(uid, name)
 
 
 @router.post("/{uid:path}/requests/{request_id:path}/abort")

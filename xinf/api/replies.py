@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Protocol
 
 from starlette.responses import JSONResponse, Response
@@ -13,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from xinf.api.access import error_for
 from xinf.api.ledger import Entry
 from xinf.api.routing import state_of
+from xinf.cluster.adapters import Adapters
 from xinf.cluster.gateway import Gateway
 from xinf.cluster.link import Generation
 from xinf.errors import InvalidRequestError, XinfError
@@ -80,6 +82,7 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         server = state_of(scope)
+        self._find_adapter(server.gateway.supervisor.adapters)
         watching = asyncio.create_task(self._abort_on_disconnect(receive, server.gateway))
         try:
             with server.ledger.open(self._entry):
@@ -87,11 +90,20 @@ class GenerationResponse(Response):
         finally:
             watching.cancel()
 
+    def _find_adapter(self, adapters: Adapters) -> None:
+        uid, name = adapters.resolve(self._entry.uid, self._request.adapter)
+        if name is not None:
+            path = adapters.path_of(uid, name)
+            self._entry = replace(self._entry, uid=uid)
+            self._request = replace(self._request, adapter=name, adapter_path=path)
+
     async def _generate(self, scope: Scope, receive: Receive, send: Send) -> None:
         server, entry, arrived = state_of(scope), self._entry, time.monotonic()
         # Admission comes before any header, so a refusal has its own status even for a stream.
         try:
-            generation = await server.gateway.generate(entry.uid, self._request, entry.name)
+            generation = await server.gateway.generate(
+                entry.uid, self._request, entry.name, entry.replica_id
+            )
         except InvalidRequestError as error:
             error.param = self._field_names.get(error.param or "", error.param)
             raise

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from xinf.api.access import Access, access_of
+from xinf.api.context_directory import ContextDirectory
 from xinf.api.drain import Drain
 from xinf.api.guard import Guard
 from xinf.api.keyring import Caller, Keyring
@@ -38,6 +39,7 @@ class ServerState:
     drain: Drain
     readiness: Readiness
     responses: ResponseStore
+    contexts: ContextDirectory
 
 
 def state_of(scope: Scope) -> ServerState:

@@ -5,6 +5,7 @@ import sys
 import click
 
 from xinf.cli import terminal
+from xinf.cli.adapters import adapters
 from xinf.cli.cache import cached, remove_cache
 from xinf.cli.engines import engines
 from xinf.cli.estimate import cal_model_mem
@@ -32,6 +33,7 @@ INTERRUPTED = 130  # what a shell reports for a command that Ctrl-C ended
         list_models,
         scale,
         terminate,
+        adapters,
         workers,
         logs,
         keys,

@@ -6,6 +6,7 @@ The async names load on first use, so that the command line does not pay for a s
 from typing import TYPE_CHECKING, Any
 
 from xinf.client.restful import (
+    Context,
     RESTfulAudioModelHandle,
     RESTfulChatModelHandle,
     RESTfulClient,
@@ -17,6 +18,7 @@ from xinf.client.restful import (
 if TYPE_CHECKING:
     from xinf.client.async_restful import (
         AsyncClient,
+        AsyncContext,
         AsyncRESTfulAudioModelHandle,
         AsyncRESTfulChatModelHandle,
         AsyncRESTfulClient,
@@ -29,6 +31,7 @@ Client = RESTfulClient
 
 __all__ = [
     "AsyncClient",
+    "AsyncContext",
     "AsyncRESTfulAudioModelHandle",
     "AsyncRESTfulChatModelHandle",
     "AsyncRESTfulClient",
@@ -36,6 +39,7 @@ __all__ = [
     "AsyncRESTfulGenerateModelHandle",
     "AsyncRESTfulRerankModelHandle",
     "Client",
+    "Context",
     "RESTfulAudioModelHandle",
     "RESTfulChatModelHandle",
     "RESTfulClient",

@@ -1,9 +1,11 @@
 """The client for asyncio, and its handles."""
 
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Self
 
 from xinf.client.async_transport import AsyncTransport
+from xinf.client.contexts import ContextOperations
 from xinf.client.handles import (
     AudioOperations,
     ChatOperations,
@@ -13,6 +15,7 @@ from xinf.client.handles import (
 )
 from xinf.client.management import ServerOperations
 from xinf.client.operation import Awaiting
+from xinf.errors import GoneError, NotFoundError
 
 
 class _Handle(Awaiting):
@@ -40,10 +43,22 @@ class AsyncRESTfulAudioModelHandle(_Handle, AudioOperations):
     """A model that writes down speech."""
 
 
+class AsyncContext(Awaiting, ContextOperations):
+    """`Context` with coroutines for methods. Get one from `AsyncRESTfulClient.create_context`."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        with suppress(NotFoundError, GoneError):
+            await self.delete()
+
+
 class AsyncRESTfulClient(Awaiting, ServerOperations):
     """`RESTfulClient` with coroutines for methods, and async generators for streams."""
 
     _transport_class = AsyncTransport
+    _context_class = AsyncContext
     _handles = MappingProxyType(
         {
             "chat": AsyncRESTfulChatModelHandle,

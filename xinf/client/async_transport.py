@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import httpx2
 
-from xinf.client.calls import CONNECT_TIMEOUT_S, Call, EventReader, Json
+from xinf.client.calls import CONNECT_TIMEOUT_S, Call, EventReader
 from xinf.client.credential import Credential
 from xinf.client.endpoint import Endpoint
 
@@ -23,11 +23,11 @@ class AsyncTransport:
         direct = httpx2.AsyncHTTPTransport(limits=limits) if endpoint.is_local else None
         self._http = httpx2.AsyncClient(limits=limits, transport=direct, follow_redirects=True)
 
-    async def send(self, call: Call[T]) -> T | AsyncGenerator[Json | None]:
+    async def send(self, call: Call[T]) -> T | AsyncGenerator[T | None]:
         """A refused stream raises here, and not when its first chunk is read."""
         response = await self._open(call)
         if call.is_streamed and response.status_code == 200:
-            stream = self._stream(response)
+            stream = self._stream(call, response)
             await anext(stream)
             return stream
         async with aclosing(response):
@@ -53,14 +53,14 @@ class AsyncTransport:
         except (httpx2.RequestError, httpx2.InvalidURL) as error:
             raise self._endpoint.unreachable(error) from error
 
-    async def _stream(self, response: httpx2.Response) -> AsyncGenerator[Json | None]:
+    async def _stream(self, call: Call[T], response: httpx2.Response) -> AsyncGenerator[T | None]:
         events = EventReader()
         async with aclosing(response):
             yield None  # for `send`: closing a generator that has not begun would clean nothing up
             try:
                 async for received in response.aiter_bytes():
                     for chunk in events.feed(received):
-                        yield chunk
+                        yield call.read(chunk)
             except httpx2.RequestError as error:
                 raise self._endpoint.connection_lost() from error
         if not events.done:

@@ -48,7 +48,7 @@ class Call(Generic[T]):
     read: Callable[[Any], T]
     body: Json | Form | None = None
     timeout_s: float | None = REPLY_TIMEOUT_S  # `None` where loading or generating sets the pace
-    is_streamed: bool = False  # if so, its value is a generator of chunks
+    is_streamed: bool = False  # if so, its value is a generator of chunks, each one `read`
     is_text: bool = False  # if so, a reply that succeeds is not JSON
 
     def content(self) -> tuple[bytes | None, str]:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from xinf import settings
 from xinf.client.calls import Call, Json, given, nothing, path
+from xinf.client.contexts import ContextOperations
 from xinf.client.credential import Credential
 from xinf.client.endpoint import Endpoint
 from xinf.client.handles import Handle
@@ -18,6 +19,7 @@ from xinf.errors import XinfError
 
 class ServerOperations:
     _transport_class: ClassVar[type[Any]]
+    _context_class: ClassVar[type[ContextOperations]]
     _handles: ClassVar[Mapping[str, type[Handle]]]  # by ability, the first that a model has
 
     def __init__(self, base_url: str | None = None, api_key: str | None = None) -> None:
@@ -145,7 +147,11 @@ class ServerOperations:
     @operation
     def list_models(self) -> Call[dict[str, Json]]:
         """The description of each launched model, by uid. `state` tells how it is doing."""
-        return Call("GET", "/v1/models", lambda reply: {each["id"]: each for each in reply["data"]})
+
+        def by_uid(reply: Json) -> dict[str, Json]:
+            return {each["id"]: each for each in reply["data"] if not each.get("parent")}
+
+        return Call("GET", "/v1/models", by_uid)
 
     @operation
     def describe_model(self, model_uid: str) -> Call[Json]:
@@ -180,6 +186,19 @@ class ServerOperations:
     @operation
     def terminate_model(self, model_uid: str) -> Call[None]:
         return Call("DELETE", path("/v1/models/{}", model_uid), nothing)
+
+    @operation
+    def load_adapter(self, model_uid: str, name: str, local_path: str) -> Call[str]:
+        """Add a LoRA adapter from a folder on the workers. Returns `uid:name`, to call it by."""
+        route, body = (
+            path("/v1/models/{}/adapters", model_uid),
+            {"lora_name": name, "local_path": local_path},
+        )
+        return Call("POST", route, itemgetter("model_uid"), body, timeout_s=None)
+
+    @operation
+    def unload_adapter(self, model_uid: str, name: str) -> Call[None]:
+        return Call("DELETE", path("/v1/models/{}/adapters/{}", model_uid, name), nothing)
 
     @operation
     def abort_request(
@@ -265,6 +284,32 @@ class ServerOperations:
     @operation
     def revoke_key(self, name: str) -> Call[None]:
         return Call("DELETE", path("/v1/keys/{}", name), nothing)
+
+    # KV contexts
+
+    @operation
+    def create_context(
+        self,
+        model: str,
+        adapter: str | None = None,
+        name: str | None = None,
+        idle_timeout: float | None = None,
+    ) -> Call[Any]:
+        """An empty context. As a `with` block's target, it is deleted at the block's end."""
+        body = {"model": model, "adapter": adapter, "name": name, "idle_timeout": idle_timeout}
+        return Call("POST", "/v1/contexts", self._context, given(body), timeout_s=None)
+
+    @operation
+    def get_context(self, id_or_name: str) -> Call[Any]:
+        return Call("GET", path("/v1/contexts/{}", id_or_name), self._context)
+
+    @operation
+    def list_contexts(self) -> Call[list[Any]]:
+        """Those of this client's key."""
+        return Call("GET", "/v1/contexts", lambda reply: list(map(self._context, reply["data"])))
+
+    def _context(self, description: Json) -> ContextOperations:
+        return self._context_class(description, self._transport)
 
 
 def _launch_body(fields: Mapping[str, Any]) -> Json:

@@ -1,8 +1,10 @@
 """The blocking client and its handles."""
 
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Self
 
+from xinf.client.contexts import ContextOperations
 from xinf.client.handles import (
     AudioOperations,
     ChatOperations,
@@ -13,6 +15,7 @@ from xinf.client.handles import (
 from xinf.client.management import ServerOperations
 from xinf.client.operation import Blocking
 from xinf.client.transport import Transport
+from xinf.errors import GoneError, NotFoundError
 
 
 class _Handle(Blocking):
@@ -40,6 +43,17 @@ class RESTfulAudioModelHandle(_Handle, AudioOperations):
     """A model that writes down speech."""
 
 
+class Context(Blocking, ContextOperations):
+    """A sequence that stays in a model's KV cache. Get one from `RESTfulClient.create_context`."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        with suppress(NotFoundError, GoneError):
+            self.delete()
+
+
 class RESTfulClient(Blocking, ServerOperations):
     """Launches, lists and ends the models of one server. Every failure is an `XinfError`.
 
@@ -47,6 +61,7 @@ class RESTfulClient(Blocking, ServerOperations):
     """
 
     _transport_class = Transport
+    _context_class = Context
     _handles = MappingProxyType(
         {
             "chat": RESTfulChatModelHandle,

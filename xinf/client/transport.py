@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import requests
 
-from xinf.client.calls import CONNECT_TIMEOUT_S, Call, EventReader, Json
+from xinf.client.calls import CONNECT_TIMEOUT_S, Call, EventReader
 from xinf.client.credential import Credential
 from xinf.client.endpoint import Endpoint
 
@@ -18,11 +18,11 @@ class Transport:
         self._credential = credential
         self._session = requests.Session()
 
-    def send(self, call: Call[T]) -> T | Generator[Json | None]:
+    def send(self, call: Call[T]) -> T | Generator[T | None]:
         """A refused stream raises here, and not when its first chunk is read."""
         response = self._open(call)
         if call.is_streamed and response.status_code == 200:
-            stream = self._stream(response)
+            stream = self._stream(call, response)
             next(stream)
             return stream
         with response:
@@ -53,13 +53,13 @@ class Transport:
         except (OSError, ValueError) as error:  # the bases of requests' and urllib3's URL errors
             raise endpoint.unreachable(error) from error
 
-    def _stream(self, response: requests.Response) -> Generator[Json | None]:
+    def _stream(self, call: Call[T], response: requests.Response) -> Generator[T | None]:
         events = EventReader()
         with response:
             yield None  # for `send`: closing a generator that has not begun would clean nothing up
             try:
                 for received in response.iter_content(chunk_size=None):
-                    yield from events.feed(received)
+                    yield from map(call.read, events.feed(received))
             except requests.RequestException as error:
                 raise self._endpoint.connection_lost() from error
         if not events.done:

@@ -37,6 +37,9 @@ class Deployments:
                 logger.error("%s", error)
                 self._failures[uid] = None, error
 
+    def __contains__(self, uid: str) -> bool:
+        return uid in self._by_uid
+
     def all(self) -> list[Deployment]:
         return list(self._by_uid.values())
 
@@ -75,9 +78,11 @@ class Deployments:
         self._failures.pop(deployment.uid, None)
         self._admit(deployment)
 
-    def resize(self, deployment: Deployment, replica_count: int) -> None:
-        self._save(replace(deployment, replica_count=replica_count))
-        deployment.replica_count = replica_count
+    def amend(self, deployment: Deployment, **changes: Any) -> None:
+        """Change fields as a user has asked."""
+        self._save(replace(deployment, **changes))
+        for name, value in changes.items():
+            setattr(deployment, name, value)
 
     def update(self, deployment: Deployment, **changes: Any) -> None:
         """Change fields that are kept on disk, and that could be found out again."""

@@ -65,7 +65,13 @@ def describe_model(deployment: Deployment) -> ModelDescription:
         restarts=deployment.restarts.total,
         idle_timeout=launch.idle_timeout,
         replicas=list(map(_describe_replica, deployment.replicas)),
+        adapters=dict(launch.adapters),
     )
+
+
+def describe_adapter(base: ModelDescription, name: str) -> ModelDescription:
+    own = {"id": f"{base.id}:{name}", "parent": base.id, "adapters": {name: base.adapters[name]}}
+    return base.model_copy(update=own)
 
 
 def describe_progress(deployment: Deployment) -> LaunchProgress:

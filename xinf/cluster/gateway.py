@@ -27,7 +27,7 @@ from xinf.model.llm.generation import Prompt
 from xinf.model.tasks import Task
 from xinf.protocol.management import ModelType
 
-_STATS_SECONDS = 2.0
+_ASIDE_SECONDS = 2.0  # for calls that a frozen replica must not hold up
 _SUSPICION_SECONDS = 1.0  # for which a replica that has failed a call gets no request
 _DIAL = partial(connect, Replica)
 
@@ -50,12 +50,18 @@ class Gateway:
         self._links: dict[str, ReplicaLink] = {}  # by replica id
         self._open: defaultdict[str, set[Generation]] = defaultdict(set)  # by uid
 
-    async def generate(self, uid: str, request: Request, name: str | None) -> Generation:
-        """Returns once a replica has admitted the request. Wakes the model if it sleeps."""
+    async def generate(
+        self, uid: str, request: Request, name: str | None, replica_id: str | None = None
+    ) -> Generation:
+        """Returns once a replica has admitted the request. Wakes the model if it sleeps.
+
+        With `replica_id`, no other replica will do.
+        """
         deployment = self._find(uid, request.kind if isinstance(request, Task) else "LLM")
         self._check_limit(deployment)
-        admit = partial(self._admit, deployment)
-        generation = Generation(request, name, admit, on_end=partial(self._release, deployment))
+        move = None if replica_id else partial(self._admit, deployment)
+        admit = move or self._link_to(uid, replica_id).admit
+        generation = Generation(request, name, move, on_end=partial(self._release, deployment))
         self._open[uid].add(generation)
         deployment.open_requests += 1
         try:
@@ -75,9 +81,50 @@ class Gateway:
         """The text of the tokens, special ones included. Wakes the model if it sleeps."""
         return await self._ask(uid, lambda replica: replica.detokenize(tuple(token_ids)))
 
+    async def choose_replica(self, uid: str) -> str:
+        """The id of one for a new context. Wakes the model if it sleeps."""
+        deployment = self._find(uid, "LLM")
+
+        async def choose() -> str | None:
+            loads = {id_: link.load for id_, link in self._trusted_links(deployment).items()}
+            return self._router.choose(uid, "", loads) if loads else None
+
+        return await self._in_use(deployment, choose)
+
+    def has_replica(self, uid: str, replica_id: str) -> bool:
+        return self._ready(uid, replica_id) is not None
+
+    def replica(self, uid: str, replica_id: str) -> Replica:
+        return self._link_to(uid, replica_id).replica
+
+    async def load_adapter(self, uid: str, name: str, path: str) -> None:
+        """It is kept only if every ready replica can load it. Wakes the model if it sleeps."""
+        deployment, adapters = self.supervisor.launched(uid), self.supervisor.adapters
+        adapters.check_new(deployment, name)
+
+        async def load() -> bool | None:
+            links = self._trusted_links(deployment).values()
+            for link in links:
+                await link.ask(lambda replica: replica.load_adapter(name, path))
+            return True if links else None
+
+        try:
+            await self._in_use(deployment, load)
+            adapters.add(deployment, name, path)
+        except XinfError:
+            if name not in deployment.launch.adapters:
+                await self._unload(deployment, name)
+            raise
+
+    async def unload_adapter(self, uid: str, name: str) -> None:
+        """Its requests under way finish with it."""
+        deployment = self.supervisor.launched(uid)
+        self.supervisor.adapters.remove(deployment, name)
+        await self._unload(deployment, name)
+
     async def abort(self, uid: str, name: str) -> bool:
         """End the requests with this id or name. Each still gets its text so far."""
-        self.supervisor.deployments.find(uid)
+        uid = self.supervisor.deployments.find(self.supervisor.adapters.split(uid)[0]).uid
         found = [each for each in self._open.get(uid, ()) if name in (each.id, each.name)]
         for generation in found:
             await generation.abort()
@@ -102,7 +149,7 @@ class Gateway:
             for deployment in self.supervisor.deployments.all()
             for placed in deployment.ready
         }
-        answered = await answers(calls, _STATS_SECONDS)
+        answered = await answers(calls, _ASIDE_SECONDS)
         return {key: answered.get(key) for key in calls}
 
     def _find(self, uid: str, kind: ModelType) -> Deployment:
@@ -130,18 +177,29 @@ class Gateway:
             )
 
     async def _ask(self, uid: str, question: Callable[[Replica], Awaitable[T]]) -> T:
-        """Put a question that any replica can answer. Meanwhile the model counts as in use."""
-        deployment = self._find(uid, "LLM")
+        """Put a question that any replica can answer."""
+        deployment = self._find(self.supervisor.adapters.resolve(uid)[0], "LLM")
 
         async def ask_one() -> T | None:
             links = self._trusted_links(deployment).values()
             return await min(links, key=lambda link: link.load).ask(question) if links else None
 
+        return await self._in_use(deployment, ask_one)
+
+    async def _in_use(
+        self, deployment: Deployment, attempt: Callable[[], Awaitable[T | None]]
+    ) -> T:
+        """`_persist`, while the model is kept from sleeping."""
         deployment.open_requests += 1
         try:
-            return await self._persist(deployment, ask_one)
+            return await self._persist(deployment, attempt)
         finally:
             self._count_out(deployment)
+
+    async def _unload(self, deployment: Deployment, name: str) -> None:
+        """A replica that does not hear of it keeps the weights, but no request names them."""
+        replicas = {p.status.id: self._link(p.status).replica for p in deployment.ready}
+        await answers({id_: r.unload_adapter(name) for id_, r in replicas.items()}, _ASIDE_SECONDS)
 
     async def _admit(self, deployment: Deployment, generation: Generation) -> None:
         await self._persist(deployment, partial(self._offer, deployment, generation))
@@ -186,6 +244,16 @@ class Gateway:
         since = asyncio.get_running_loop().time() - _SUSPICION_SECONDS
         links = ((placed.status.id, self._link(placed.status)) for placed in deployment.ready)
         return {replica_id: link for replica_id, link in links if link.last_failure < since}
+
+    def _ready(self, uid: str, replica_id: str | None) -> ReplicaStatus | None:
+        deployments = self.supervisor.deployments
+        ready = deployments.find(uid).ready if uid in deployments else ()
+        return next((placed.status for placed in ready if placed.status.id == replica_id), None)
+
+    def _link_to(self, uid: str, replica_id: str | None) -> ReplicaLink:
+        if (status := self._ready(uid, replica_id)) is None:
+            raise UnavailableError(f"This replica of {uid!r} has stopped.")
+        return self._link(status)
 
     def _link(self, replica: ReplicaStatus) -> ReplicaLink:
         if replica.id not in self._links:

@@ -17,6 +17,7 @@ from xinf.engine.engine import EngineStats
 from xinf.errors import LaunchError, UnavailableError, XinfError
 from xinf.model.info import ModelInfo
 from xinf.model.llm.backend import LLMBackend, TokenEngine
+from xinf.model.llm.contexts.operations import Operation, Outcome
 from xinf.model.llm.generation import GenerationRequest, Prompt
 from xinf.model.llm.model import LanguageModel
 from xinf.model.llm.tokenizer import Tokenizer
@@ -62,7 +63,6 @@ class _TaskDesk:
 
     def submit(self, task: Task[Any], outbox: Outbox) -> None:
         self._runner.submit(task)
-        outbox.open(task.id)
         self._outboxes[task.id] = outbox
 
     def _hand_over(self, answers: Mapping[str, Answer]) -> None:
@@ -122,12 +122,17 @@ class Replica:
     async def submit_tasks(self, caller: str, tasks: Sequence[Task[Any]]) -> dict[str, XinfError]:
         """Returns the refusals, by id. Whatever else is wrong with a task is in its answer."""
         self._refuse_if_draining()
-        desk, outbox, refusals = self._loaded_as(_TaskDesk), self._outbox(caller), {}
+        outbox, refusals = self._outbox(caller), {}
         for task in tasks:
             try:
-                desk.submit(task, outbox)
+                if isinstance(task, Operation):
+                    self._model.contexts.start(task, outbox)
+                else:
+                    self._loaded_as(_TaskDesk).submit(task, outbox)
             except XinfError as error:
                 refusals[task.id] = error
+            else:
+                outbox.open(task.id)
         return refusals
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool) -> tuple[int, ...]:
@@ -135,6 +140,26 @@ class Replica:
 
     async def detokenize(self, token_ids: tuple[int, ...]) -> str:
         return await self._model.detokenize(token_ids)
+
+    async def create_context(
+        self, context_id: str, adapter: str | None, adapter_path: str | None, idle_timeout: float
+    ) -> None:
+        self._refuse_if_draining()
+        contexts = self._model.contexts
+        await self._model.require_adapter(adapter, adapter_path)
+        contexts.create(context_id, adapter, idle_timeout)
+
+    async def describe_context(self, context_id: str) -> Outcome:
+        return self._model.contexts.describe(context_id)
+
+    async def delete_context(self, context_id: str) -> None:
+        self._model.contexts.delete(context_id)
+
+    async def load_adapter(self, name: str, path: str) -> None:
+        await self._model.adapters.load(name, path)
+
+    async def unload_adapter(self, name: str) -> None:
+        self._model.adapters.unload(name)
 
     async def poll(self, caller: str, cursor: int) -> Batch:
         return await self._outbox(caller).poll(cursor)

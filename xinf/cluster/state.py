@@ -59,6 +59,12 @@ class Launch:
         return self.choice.backend
 
     @property
+    def adapters(self) -> Mapping[str, str]:
+        """The path of each LoRA adapter, by its name."""
+        paths: Mapping[str, str] = self.options.get("adapters", {})
+        return paths
+
+    @property
     def places(self) -> list[Constraints]:
         """Each of which must suit its engine."""
         return list(dict.fromkeys(pin.constraints for pin in self.pins)) or [self.constraints]

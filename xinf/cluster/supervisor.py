@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from xinf.cluster import descriptions, launches
+from xinf.cluster.adapters import Adapters
 from xinf.cluster.controller import Controller
 from xinf.cluster.deployment import Deployment
 from xinf.cluster.fleet import WorkerHandle
@@ -64,6 +65,7 @@ class Supervisor:
         self.registry = Registry(store)
         self.controller = Controller(connect, store, timing or Timing(), clock, local_worker)
         self.deployments = self.controller.deployments
+        self.adapters = Adapters(self.deployments)
         self.applying = asyncio.Lock()  # one stack at a time
 
     async def run(self) -> None:
@@ -91,11 +93,11 @@ class Supervisor:
 
     async def scale(self, uid: str, count: int, wait_ready: bool) -> None:
         """Also gives a model that has failed another chance."""
-        deployment = self._launched(uid)
+        deployment = self.launched(uid)
         if count > deployment.replica_count:
             footprint = deployment.replica_footprint
             self._try_out(Deployment(deployment.launch, count, footprint, was_placed=True))
-        self.deployments.resize(deployment, count)
+        self.deployments.amend(deployment, replica_count=count)
         deployment.restarts.forgive()
         self.controller.nudge()
         while wait_ready:
@@ -147,8 +149,10 @@ class Supervisor:
         """Those whose launch has finished, whatever their state is now."""
         return [descriptions.describe_model(each) for each in self.deployments.all() if each.info]
 
-    async def describe(self, uid: str) -> ModelDescription:
-        return descriptions.describe_model(self._launched(uid))
+    async def describe(self, model: str) -> ModelDescription:
+        uid, adapter = self.adapters.resolve(model)
+        base = descriptions.describe_model(self.launched(uid))
+        return base if adapter is None else descriptions.describe_adapter(base, adapter)
 
     async def workers(self) -> list[WorkerDescription]:
         return descriptions.describe_workers(
@@ -190,6 +194,12 @@ class Supervisor:
         texts = await answers({worker: read(worker) for worker in workers}, _LOG_SECONDS)
         return {worker: text for worker in workers if (text := texts.get(worker, _SILENT))}
 
+    def launched(self, uid: str) -> Deployment:
+        deployment = self.deployments.find(uid)
+        if deployment.info is None:
+            raise not_ready(deployment)
+        return deployment
+
     def _deployment_of(self, request: LaunchRequest) -> Deployment:
         launch = launches.from_request(request, resolve(request, self.registry.families))
         body = request.model_dump(mode="json", exclude_defaults=True)
@@ -204,12 +214,6 @@ class Supervisor:
         if decision.refusal:
             raise decision.refusal
         return decision
-
-    def _launched(self, uid: str) -> Deployment:
-        deployment = self.deployments.find(uid)
-        if deployment.info is None:
-            raise not_ready(deployment)
-        return deployment
 
     async def _next_pass(self, deployment: Deployment) -> None:
         await self.controller.next_pass()

@@ -3,21 +3,26 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 
+from xinf.engine.adapter import Adapter
 from xinf.engine.guide import Guide
+from xinf.engine.history import History
+from xinf.engine.parking import Parking
 from xinf.engine.request import Output, Request, check_request
 from xinf.engine.scheduler import Scheduler
 from xinf.engine.sequence import Sequence
 from xinf.engine.step import Executor, Step
 from xinf.engine.vision import Encodable, Vision
-from xinf.errors import UnavailableError
+from xinf.errors import InvalidRequestError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
 Emit = Callable[[list[Output]], None]
+AdapterReader = Callable[[str, str], Adapter]  # from a name and a path
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +34,9 @@ class EngineInfo:
     adapters: tuple[str, ...] = ()
     vision: Vision | None = None  # if it takes `Request.images`
     why_no_vision: str | None = None  # if the model has an encoder that cannot be used
+    why_no_contexts: str | None = "its engine keeps its KV cache to itself"
+    hidden_width: int = 0  # of the hidden states that a context can read
+    embedding_width: int | None = None  # if a context can take embeddings for tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,8 +58,12 @@ class EngineStats:
 class Engine:
     """Any thread may call these methods. Only `close` waits for the model."""
 
-    def __init__(self, scheduler: Scheduler, execute: Executor, info: EngineInfo) -> None:
+    def __init__(
+        self, scheduler: Scheduler, execute: Executor, info: EngineInfo, read_adapter: AdapterReader
+    ) -> None:
         self.info = info
+        self.adapters: Mapping[str, Adapter] = {}
+        self.read_adapter = read_adapter  # slow. It raises if the adapter does not fit
         self._scheduler = scheduler
         self._execute = execute
         # Threads start on demand. With one for each sequence, no grammar waits for another.
@@ -70,20 +82,38 @@ class Engine:
         self._thread.start()
 
     def submit(self, request: Request) -> None:
-        check_request(request, self.info.context_length, self.info.vocab_size)
+        check_request(request, self.max_length(request.history), self.info.vocab_size)
+        adapter = None if request.adapter is None else self.adapters.get(request.adapter)
+        if request.adapter is not None and adapter is None:
+            raise InvalidRequestError(
+                f"The adapter {request.adapter!r:.80} is not loaded.", param="lora_name"
+            )
         with self._changed:
             if self._is_closed:
                 raise UnavailableError("The model is stopping.")
             guide = None
             if request.constraint is not None:
                 guide = Guide(request.constraint, self._mask_threads, self._on_mask)
-            self._scheduler.add(request, guide)
+            self._scheduler.add(request, guide, adapter)
             self._changed.notify()
 
     def abort(self, request_id: str) -> None:
         with self._changed:
             self._aborted += self._scheduler.abort(request_id)
             self._changed.notify()
+
+    def use_adapters(self, adapters: Mapping[str, Adapter]) -> None:
+        self.adapters = adapters
+        self.info = replace(self.info, adapters=tuple(adapters))
+
+    def max_length(self, history: History) -> int:
+        return self._scheduler.max_length(history)
+
+    @contextmanager
+    def parking(self) -> Iterator[Parking]:
+        """For contexts that have no request in the engine."""
+        with self._changed:
+            yield self._scheduler.parking
 
     def stats(self) -> EngineStats:
         with self._changed:

@@ -1,6 +1,6 @@
 """The built-in engine's launch options. `None` lets the engine choose."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 PAGE_SIZE = 32  # tokens
@@ -28,3 +28,4 @@ class EngineOptions:
     trust_remote_code: bool = False
     image_detail: Literal["low", "high"] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    adapters: dict[str, str] = field(default_factory=dict)  # a LoRA adapter's folder, by its name

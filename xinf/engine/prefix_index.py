@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 EMPTY_PREFIX = 0
 
-Content = tuple[int | tuple[int, bytes], ...]
-"""A page's tokens, and then the start and the digest of each image that begins in it."""
+Content = tuple[int | tuple[int, bytes] | None, ...]
+"""A page's adapter and tokens, and then the start and digest of each image that begins in it."""
 
 _Key = tuple[int, Content]
 

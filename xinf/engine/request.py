@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from xinf.engine.history import History
 from xinf.engine.vision import ImageSpan
 from xinf.errors import InvalidRequestError
 
@@ -52,6 +53,25 @@ class TokenScore:
 
 
 @dataclass(frozen=True, slots=True)
+class Reading:
+    """What to report of the model's output at some positions of a prompt."""
+
+    positions: tuple[int, ...]  # at least one, in order, none twice
+    top_k: int = 0
+    token_ids: tuple[int, ...] = ()
+    hidden_state: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    """At one position: the log probabilities of the token after it, as in `TokenScore`."""
+
+    top: tuple[tuple[int, float], ...]
+    logprobs: tuple[float, ...]  # of the reading's `token_ids`
+    hidden_state: tuple[float, ...] = ()  # the decoder's output
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One continuation of one prompt. It ends at `max_tokens` or when the context is full."""
 
@@ -66,6 +86,12 @@ class Request:
     adapter: str | None = None  # the name of a LoRA adapter
     shares_prompt: bool = False  # a hint: it is one of several in a row with this prompt
     images: tuple[ImageSpan, ...] = ()  # in the order of the prompt
+
+    # A context's request starts from the KV that its last one left, and leaves its own. With
+    # `max_tokens` 0 it only computes the prompt.
+    context_id: str | None = None
+    history: History = History()  # the prompt's masks and embeddings  # noqa: RUF009
+    reading: Reading | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +108,16 @@ class Output:
     error: str | None = None
     scores: tuple[TokenScore, ...] = ()  # of `token_ids`, if asked for
     prompt_scores: tuple[TokenScore, ...] = ()  # of all but its first token, in the first output
+    predictions: tuple[Prediction, ...] = ()  # for its `reading`
+    num_run_tokens: int = 0  # that went through the model for it so far, repeats included
 
 
 def check_request(request: Request, context_length: int, vocab_size: int) -> None:
     """Refuse a request that this model cannot run, before it can reach a batch."""
     if not request.prompt:
         raise InvalidRequestError("The prompt is empty. Send at least one token.", param="prompt")
-    if len(request.prompt) >= context_length:
+    only_computes = request.max_tokens == 0 and request.context_id is not None
+    if len(request.prompt) >= context_length + only_computes:
         raise InvalidRequestError(
             f"The prompt has {len(request.prompt)} tokens, but the model's context holds "
             f"{context_length}, the reply included. Shorten the prompt, or launch the model with "
@@ -96,7 +125,7 @@ def check_request(request: Request, context_length: int, vocab_size: int) -> Non
             param="prompt",
             code="context_length_exceeded",
         )
-    if request.max_tokens is not None and request.max_tokens < 1:
+    if request.max_tokens is not None and request.max_tokens < 1 and not only_computes:
         raise InvalidRequestError("max_tokens must be at least 1.", param="max_tokens")
     check_token_ids(request.prompt, vocab_size, "prompt")
     check_token_ids((token for token, _ in request.sampling.logit_bias), vocab_size, "logit_bias")

@@ -4,8 +4,11 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import count
 
+from xinf.engine.adapter import Adapter
 from xinf.engine.guide import Guide
+from xinf.engine.history import History
 from xinf.engine.page_pool import PagePool
+from xinf.engine.parking import Parking
 from xinf.engine.request import FinishReason, Output, Request, TokenScore
 from xinf.engine.sequence import Sequence
 from xinf.engine.step import Admission, Chunk, Step, StepResult
@@ -20,6 +23,7 @@ class Limits:
     max_num_batched_tokens: int
     max_queued_requests: int
     max_scored_tokens: int = 256  # of prompts, in one step: each takes a row of logits
+    max_positions: int | None = None  # for a context that outgrows `context_length` by dropping
 
 
 @dataclass(slots=True)
@@ -39,7 +43,11 @@ class _Budget:
     scored_tokens: int
 
     def room_for(self, sequence: Sequence) -> int:
-        return min(self.tokens, self.scored_tokens) if sequence.owes_prompt_scores else self.tokens
+        if sequence.owes_prompt_scores:
+            return min(self.tokens, self.scored_tokens)
+        start = sequence.num_scheduled_tokens
+        too_many = sequence.positions_to_read(start, start + self.tokens)[self.scored_tokens :]
+        return too_many[0] - start if too_many else self.tokens
 
 
 class Scheduler:
@@ -52,6 +60,7 @@ class Scheduler:
         if pool.pages_for(limits.context_length) > pool.num_pages:
             raise ValueError("the pool must hold one whole context, or a request could never end")
         self.pool = pool
+        self.parking = Parking(pool)
         self.limits = limits
         self.totals = Totals()
         self.waiting: deque[Sequence] = deque()
@@ -62,7 +71,15 @@ class Scheduler:
         self._released: list[int] = []
         self._ids = count()
 
-    def add(self, request: Request, guide: Guide | None = None) -> None:
+    def max_length(self, history: History) -> int:
+        """A sequence holds at most one context's worth of pages, however many it has dropped."""
+        num_dropped = sum(1 for _ in history.mask.dropped_pages(self.pool.page_size))
+        length = self.limits.context_length + num_dropped * self.pool.page_size
+        return min(length, self.limits.max_positions or length)
+
+    def add(
+        self, request: Request, guide: Guide | None = None, adapter: Adapter | None = None
+    ) -> None:
         if request.id in self._by_request_id:
             raise InvalidRequestError(
                 f"The request {request.id!r} is still running. Use another id.", param="request_id"
@@ -72,22 +89,23 @@ class Scheduler:
                 f"The model's queue is full: it holds {len(self._by_request_id)} requests. "
                 "Try again shortly."
             )
-        max_length = self.limits.context_length
+        max_length = self.max_length(request.history)
         if request.max_tokens is not None:
             max_length = min(max_length, len(request.prompt) + request.max_tokens)
-        sequence = Sequence(next(self._ids), request, list(request.prompt), max_length, guide)
+        tokens = list(request.prompt)
+        sequence = Sequence(next(self._ids), request, tokens, max_length, guide, adapter)
         self._by_request_id[request.id] = sequence
         self.waiting.append(sequence)
 
     def abort(self, request_id: str) -> list[Output]:
         sequence = self._by_request_id.get(request_id)
-        return [self._finish(sequence, "abort")] if sequence else []
+        return self._finish(sequence, "abort") if sequence else []
 
     def abort_all(self) -> list[Output]:
-        return [self._finish(sequence, "abort") for sequence in (*self.running, *self.waiting)]
+        return [last for request_id in list(self._by_request_id) for last in self.abort(request_id)]
 
     def reject(self, sequence: Sequence, error: str) -> list[Output]:
-        return [] if sequence.is_finished else [self._finish(sequence, "error", error)]
+        return [] if sequence.is_finished else self._finish(sequence, "error", error)
 
     def schedule(self) -> Step | None:
         """The next step, or None when nothing can be done until a step returns or a request."""
@@ -96,32 +114,40 @@ class Scheduler:
         budget = _Budget(self.limits.max_num_batched_tokens, self.limits.max_scored_tokens)
         has_room = self._make_room()
         for sequence in self.running:
-            has_pages = len(sequence.pages) * self.pool.page_size >= len(sequence.tokens)
-            if not (budget.tokens and has_pages):
+            if not budget.tokens or self.pool.num_missing(sequence):
                 break
             if sequence.num_unscheduled_tokens and budget.room_for(sequence):
                 chunks.append(self._take_chunk(sequence, budget))
         while has_room and (admission := self._admit_next(budget)):
             admitted.append(admission)
-            chunks.append(self._take_chunk(self.running[-1], budget))
-        if not (chunks or self._released):
+            if self.running[-1].num_unscheduled_tokens and budget.room_for(self.running[-1]):
+                chunks.append(self._take_chunk(self.running[-1], budget))
+        if not (chunks or admitted or self._released):
             return None
         released, self._released = tuple(self._released), []
+        copies, self.pool.copies = tuple(self.pool.copies), []
         self.totals.steps += bool(chunks)
-        return Step(tuple(chunks), tuple(admitted), released)
+        return Step(tuple(chunks), tuple(admitted), released, copies)
 
     def complete(self, step: Step, result: StepResult) -> list[Output]:
+        outputs: list[Output] = []
         for chunk in step.chunks:
             sequence = self._with_pages[chunk.sequence_id]
             sequence.num_computed_tokens = chunk.end
             if sequence.is_finished:
                 self._release_when_idle(sequence)
-            elif chunk.num_scored:
+                if sequence.last_output and not sequence.is_in_flight:
+                    outputs.append(sequence.last_output)
+            elif chunk.num_scored or chunk.read:
                 sequence.prompt_scores += result.prompt_scores.get(sequence.id, ())
-        outputs = []
+                sequence.predictions += result.predictions.get(sequence.id, ())
         for sequence_id, error in result.errors.items():
             if failed := self._running(sequence_id):
-                outputs.append(self._finish(failed, "error", error))
+                outputs += self._finish(failed, "error", error)
+        for sequence_id, logits in result.logits.items():
+            if (done := self._running(sequence_id)) and done.is_computed:
+                done.logits = logits
+                outputs += self._finish(done, "length")
         for sequence_id, token in result.tokens.items():
             # One that was preempted while it waited for its mask will be sampled again.
             if (ready := self._running(sequence_id)) and ready.is_computed:
@@ -130,15 +156,18 @@ class Scheduler:
 
     def fail(self, step: Step, error: str) -> list[Output]:
         """End every running request: any of them may share a page that the step left unwritten."""
+        self.parking.clear()
         self.pool.forget_prefixes()
-        outputs = [self._finish(sequence, "error", error) for sequence in list(self.running)]
+        for sequence in self._with_pages.values():
+            sequence.has_sound_pages = False
+        outputs = [last for each in list(self.running) for last in self.reject(each, error)]
         return outputs + self.complete(step, StepResult())
 
     def _make_room(self) -> bool:
         """Give running sequences their next pages, preempting the youngest. False if short."""
         num_running = len(self.running)
         for sequence in self.running:  # preemption only ever removes the tail
-            while not self.pool.grow(sequence):
+            while not self.parking.grow(sequence):
                 youngest = self.running[-1]
                 if youngest.is_in_flight:
                     return False
@@ -157,13 +186,14 @@ class Scheduler:
         if len(self.running) >= self.limits.max_num_seqs:
             return None
         sequence = next(filter(self._has_its_images, self.waiting), None)
-        if not (sequence and budget.room_for(sequence) and self.pool.admit(sequence)):
+        if not (sequence and budget.room_for(sequence) and self.parking.admit(sequence)):
             return None
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self._with_pages[sequence.id] = sequence
         sequence.prompt_scores.clear()  # after a preemption it starts over
-        request = sequence.request
+        sequence.predictions.clear()
+        request, logits, sequence.logits = sequence.request, sequence.logits, None
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
             self.totals.prompt_tokens += len(request.prompt)
@@ -177,6 +207,9 @@ class Scheduler:
             prompt_logprobs=request.prompt_logprobs if sequence.owes_prompt_scores else None,
             guide=sequence.guide,
             shares_prompt=request.shares_prompt,
+            reading=request.reading,
+            samples=request.max_tokens != 0,
+            logits=logits,
         )
 
     def _has_its_images(self, sequence: Sequence) -> bool:
@@ -192,11 +225,13 @@ class Scheduler:
     def _take_chunk(self, sequence: Sequence, budget: _Budget) -> Chunk:
         start, length = sequence.num_scheduled_tokens, len(sequence.tokens)
         # A block may be larger than any step's budget, so the step grows to hold it.
-        end = sequence.end_of_block(min(length, start + budget.room_for(sequence)))
-        sequence.num_scheduled_tokens = end
+        end = min(sequence.end_of_mask(start), start + budget.room_for(sequence))
+        end = sequence.num_scheduled_tokens = sequence.end_of_block(end)
+        sequence.num_run_tokens += end - start
+        history, read = sequence.request.history, sequence.positions_to_read(start, end)
         num_scored = min(end, length - 1) - start if sequence.owes_prompt_scores else 0
         budget.tokens = max(budget.tokens - (end - start), 0)
-        budget.scored_tokens = max(budget.scored_tokens - num_scored, 0)
+        budget.scored_tokens = max(budget.scored_tokens - num_scored - len(read), 0)
         self.pool.publish(sequence)
         return Chunk(
             sequence_id=sequence.id,
@@ -206,6 +241,10 @@ class Scheduler:
             needs_logits=end == length,
             num_scored=num_scored,
             images=sequence.request.images,
+            adapter=sequence.adapter,
+            hidden=history.mask_at(start).hidden,
+            embeddings=history.embeddings_in(start, end),
+            read=read,
         )
 
     def _advance(self, sequence: Sequence, token: int, score: TokenScore | None) -> Output:
@@ -221,11 +260,25 @@ class Scheduler:
             num_cached_tokens=sequence.num_cached_tokens or 0,
             scores=() if score is None else (score,),
             prompt_scores=prompt_scores,
+            num_run_tokens=sequence.num_run_tokens,
         )
 
-    def _finish(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> Output:
+    def _finish(
+        self, sequence: Sequence, reason: FinishReason, error: str | None = None
+    ) -> list[Output]:
+        output = Output(
+            request_id=sequence.request.id,
+            finish_reason=reason,
+            num_cached_tokens=sequence.num_cached_tokens or 0,
+            error=error,
+            predictions=tuple(sequence.predictions),
+            num_run_tokens=sequence.num_run_tokens,
+        )
         self._retire(sequence)
-        return Output(sequence.request.id, (), reason, sequence.num_cached_tokens or 0, error)
+        if sequence.request.context_id is not None and sequence.is_in_flight:
+            sequence.last_output = output  # which tells its caller that the context is idle
+            return []
+        return [output]
 
     def _retire(self, sequence: Sequence) -> None:
         sequence.is_finished = True
@@ -237,6 +290,10 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def _release_when_idle(self, sequence: Sequence) -> None:
-        if not sequence.is_in_flight:
-            self.pool.release(self._with_pages.pop(sequence.id))
-            self._released.append(sequence.id)
+        if sequence.is_in_flight:
+            return
+        context_id = sequence.request.context_id
+        if context_id is not None and sequence.is_finished and sequence.has_sound_pages:
+            self.parking.park(context_id, sequence)
+        self.pool.release(self._with_pages.pop(sequence.id))
+        self._released.append(sequence.id)

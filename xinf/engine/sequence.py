@@ -1,9 +1,11 @@
 """A request's progress through the engine."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 
+from xinf.engine.adapter import Adapter
 from xinf.engine.guide import Guide
-from xinf.engine.request import FinishReason, Request, TokenScore
+from xinf.engine.request import FinishReason, Output, Prediction, Request, TokenScore
 from xinf.engine.vision import Encodable
 
 
@@ -16,14 +18,22 @@ class Sequence:
     tokens: list[int]
     max_length: int
     guide: Guide | None = None
+    adapter: Adapter | None = None
     num_scheduled_tokens: int = 0  # computed, or in a step that has not returned
     num_computed_tokens: int = 0
     num_cached_tokens: int | None = None  # prefix hits at the first admission
+    num_run_tokens: int = 0
     pages: list[int] = field(default_factory=list)
     prefixes: list[int] = field(default_factory=list)  # the prefix id up to each full page
     prompt_scores: list[TokenScore] = field(default_factory=list)  # until its first output
     awaited: list[Encodable] = field(default_factory=list)  # images sent to be encoded for it
     is_finished: bool = False
+
+    # Of a context's request.
+    predictions: list[Prediction] = field(default_factory=list)
+    logits: object = None  # after its last token, if it does not sample
+    has_sound_pages: bool = True  # until a step fails
+    last_output: Output | None = None  # held back until its pages are parked
 
     @property
     def num_unscheduled_tokens(self) -> int:
@@ -41,6 +51,24 @@ class Sequence:
     def owes_prompt_scores(self) -> bool:
         request = self.request
         return request.prompt_logprobs is not None and len(self.tokens) == len(request.prompt)
+
+    @property
+    def max_reused_tokens(self) -> int:
+        """Pages hold no logits, so a token whose logits it needs is computed again."""
+        if self.owes_prompt_scores:
+            return 0
+        reading = self.request.reading
+        return reading.positions[0] if reading else len(self.tokens) - 1
+
+    def end_of_mask(self, position: int) -> int:
+        """It gets pages one mask at a time, since it may have more tokens than the pool holds."""
+        return self.request.history.end_of_mask(position, len(self.tokens))
+
+    def positions_to_read(self, start: int, end: int) -> tuple[int, ...]:
+        if (reading := self.request.reading) is None:
+            return ()
+        first, last = (bisect_left(reading.positions, at) for at in (start, end))
+        return reading.positions[first:last]
 
     def end_of_block(self, end: int) -> int:
         """The first place, from `end` on, where a chunk may end."""

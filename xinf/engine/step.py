@@ -3,9 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from xinf.engine.adapter import Adapter
 from xinf.engine.guide import Guide
-from xinf.engine.request import SamplingParams, TokenScore
+from xinf.engine.history import Ranges
+from xinf.engine.request import Prediction, Reading, SamplingParams, TokenScore
 from xinf.engine.vision import ImageSpan
+
+DROPPED = -1  # in a page table, for a page whose tokens are all hidden for good
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +23,10 @@ class Chunk:
     needs_logits: bool  # whether to sample after the last token
     num_scored: int = 0  # how many of its first tokens predict a prompt token that needs a score
     images: tuple[ImageSpan, ...] = ()  # all the sequence's: earlier ones can move its positions
+    adapter: Adapter | None = None
+    hidden: Ranges = ()  # positions before `start` that its tokens do not see
+    embeddings: tuple[tuple[int, bytes], ...] = ()  # by position, in place of its tokens' own
+    read: tuple[int, ...] = ()  # the positions in it that the sequence's `reading` asks for
 
     @property
     def end(self) -> int:
@@ -37,11 +45,14 @@ class Admission:
     prompt_logprobs: int | None = None  # unless the prompt's scores have been delivered
     guide: Guide | None = None
     shares_prompt: bool = False
+    reading: Reading | None = None
+    samples: bool = True  # if not, its logits are the result
+    logits: object = None  # from an earlier result. With them it has no chunk, and is sampled
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """One forward pass. Apply `released`, then `admitted`, then run `chunks`, which may be none.
+    """One forward pass. Apply `released`, `admitted` and `copies`, then run `chunks`, if any.
 
     Steps run in the order they were scheduled. A chunk may read pages that another chunk of the
     same step fills, so each layer stores all of a step's KV before it attends.
@@ -50,6 +61,7 @@ class Step:
     chunks: tuple[Chunk, ...]
     admitted: tuple[Admission, ...] = ()
     released: tuple[int, ...] = ()
+    copies: tuple[tuple[int, int], ...] = ()  # of pages, (from, to), in order
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +75,8 @@ class StepResult:
     scores: dict[int, TokenScore] = field(default_factory=dict)  # of `tokens`, where asked for
     prompt_scores: dict[int, list[TokenScore]] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
+    predictions: dict[int, list[Prediction]] = field(default_factory=dict)
+    logits: dict[int, object] = field(default_factory=dict)  # of those that do not sample
 
 
 Executor = Callable[[Step], StepResult]

@@ -38,6 +38,7 @@ class Backend(ABC):
     cpu_priority: ClassVar[int] = 0  # the same for a launch that will run on the CPU
     max_gpus: ClassVar[int] = 1  # that one replica can use on one worker
     max_workers: ClassVar[int] = 1  # that one replica can span
+    changes_adapters: ClassVar[bool] = False  # while it serves
     preload: ClassVar[tuple[str, ...]] = ()  # slow modules, which must not touch a device
 
     # What the launch's options say, for those who place and admit it.

@@ -12,9 +12,8 @@ class ModelInfo:
     context_length: int
     device: str
     summary: str
-    adapters: tuple[str, ...] = ()
     dimensions: int | None = None  # of an embedder's vectors
 
     @classmethod
     def of(cls, engine: EngineInfo, abilities: tuple[str, ...]) -> Self:
-        return cls(abilities, engine.context_length, engine.device, engine.summary, engine.adapters)
+        return cls(abilities, engine.context_length, engine.device, engine.summary)

@@ -20,14 +20,14 @@ def parse_options(
     kind: type[T], given: Mapping[str, Any], engine: str, aliases: Mapping[str, str] = {}
 ) -> T:
     """Every integer among the options is a count, and so positive."""
-    if "adapters" in given:
+    known = list(vars(kind)["__dataclass_fields__"])
+    if "adapters" in given and "adapters" not in known:
         raise InvalidRequestError(
             f"peft_model_config: the {engine} engine does not load LoRA adapters. Merge the "
             "adapter into the model, or choose another engine.",
             param="peft_model_config",
             code="unsupported_parameter",
         )
-    known = list(vars(kind)["__dataclass_fields__"])
     named: dict[str, Any] = {}
     for spelling, value in given.items():
         name = aliases.get(spelling) or _ALIASES.get(spelling, spelling)

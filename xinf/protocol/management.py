@@ -25,8 +25,10 @@ GpuIndices = Annotated[tuple[Annotated[int, Field(ge=0, lt=1000)], ...], Field(m
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,199}$")]
 VariableValue = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
 
+MAX_ADAPTERS = 256  # of one model
+
 _UID = re.compile(r"\w[\w.:@+-]*(/\w[\w.:@+-]*)*", re.ASCII)
-_ROUTE_WORDS = frozenset({"cancel", "logs", "progress", "requests", "scale", "stats"})
+_ROUTE_WORDS = frozenset({"adapters", "cancel", "logs", "progress", "requests", "scale", "stats"})
 _ROUTE_NAMES = frozenset({"instances"})
 
 
@@ -65,12 +67,19 @@ class ReplicaConfig(Body):
 
 
 class Lora(Body):
-    lora_name: Name
+    lora_name: Annotated[str, Field(max_length=200)]
     local_path: Name
+
+    @field_validator("lora_name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if not is_valid_uid(f"model:{name}"):
+            raise ValueError("a name is words of letters, digits and _.:@+- as a uid is")
+        return name
 
 
 class PeftConfig(Body):
-    lora_list: list[Lora] = Field(default=[], max_length=256)
+    lora_list: list[Lora] = Field(default=[], max_length=MAX_ADAPTERS)
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "image_lora_load_kwargs": ({},),
@@ -265,6 +274,8 @@ class ModelDescription(Reply):
     restarts: int
     idle_timeout: float | None
     replicas: list[ReplicaDescription]
+    adapters: dict[str, str] = {}  # the path of each LoRA adapter, by its name
+    parent: str | None = None  # the model's uid, if this entry is one of its adapters
 
 
 class ModelList(Reply):

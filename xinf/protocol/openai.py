@@ -99,22 +99,12 @@ class StructuredOutputs(Body):
     }
 
 
-class GenerationBody(Body):
-    """The fields that chat and completions share."""
+class SamplingFields(Body):
+    """How to generate, whatever is continued."""
 
-    model: Label
-    lora_name: Label | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     request_id: Label | None = None  # a name to abort it by
-    user: Inert = None
-    safety_identifier: Inert = None
-    prompt_cache_key: Inert = None
-    stream_interval: Inert = None  # Xinference's. Chunks are cut by time here
-
-    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(default=None, ge=0, lt=2**63)  # 0 only to score a prompt
-    max_completion_tokens: Count | None = None  # the newer name, which wins
     stop: Stops = Field(default=[])
     stop_token_ids: Annotated[
         list[TokenId],
@@ -155,6 +145,20 @@ class GenerationBody(Body):
                 if not (key.isascii() and key.isdigit() and len(key) < 10):
                     raise ValueError(f"keys should be token ids, and {key!r:.40} is not one")
         return bias
+
+
+class GenerationBody(SamplingFields):
+    """The fields that chat and completions share."""
+
+    model: Label
+    lora_name: Label | None = None
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    max_completion_tokens: Count | None = None  # the newer name of `max_tokens`, which wins
+    stream_options: StreamOptions = StreamOptions()
+    user: Inert = None
+    safety_identifier: Inert = None
+    prompt_cache_key: Inert = None
+    stream_interval: Inert = None  # Xinference's. Chunks are cut by time here
 
 
 class TextPart(Body):

@@ -32,7 +32,7 @@ router = APIRouter(route_class=GuardedRoute)
 @body_limit(chats.MAX_BODY_BYTES)
 async def create_chat_completion(body: wire.ChatRequest, caller: Calling) -> Response:
     reply = ChatReply(body, body.n)
-    chat = _chat(body)
+    chat = chat_from(body)
     if isinstance(body.response_format, wire.SchemaFormat):
         named = body.response_format.json_schema
         chat = chats.showing_schema(chat, named.schema_, named.description)
@@ -57,7 +57,7 @@ async def create_completion(body: wire.CompletionRequest, caller: Calling) -> Re
 @allow(Access.INFERENCE)
 @body_limit(chats.MAX_BODY_BYTES)
 async def tokenize(body: wire.TokenizeRequest, cluster: Cluster) -> wire.Tokenized:
-    prompt = _chat(body) if body.prompt is None else body.prompt
+    prompt = chat_from(body) if body.prompt is None else body.prompt
     tokens = await cluster.tokenize(body.model, prompt, body.add_special_tokens)
     return wire.Tokenized(tokens=list(tokens), count=len(tokens))
 
@@ -70,6 +70,17 @@ async def detokenize(body: wire.DetokenizeRequest, cluster: Cluster) -> wire.Det
 
 
 def _request(id_: str, body: wire.GenerationBody, prompts: tuple[Prompt, ...]) -> GenerationRequest:
+    return replace(
+        request_from(id_, body, prompts),
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        n=body.n,
+        adapter=body.lora_name,
+    )
+
+
+def request_from(
+    id_: str, body: wire.SamplingFields, prompts: tuple[Prompt, ...]
+) -> GenerationRequest:
     sampling = SamplingParams(
         temperature=body.temperature,
         top_p=body.top_p,
@@ -91,18 +102,16 @@ def _request(id_: str, body: wire.GenerationBody, prompts: tuple[Prompt, ...]) -
         id_,
         prompts,
         sampling,
-        max_tokens=body.max_completion_tokens or body.max_tokens,
+        max_tokens=body.max_tokens,
         stop=tuple(body.stop),
         stop_token_ids=frozenset(body.stop_token_ids),
         ignore_eos=body.ignore_eos,
         stream=body.stream,
-        n=body.n,
         format=formats[0] if formats else None,
-        adapter=body.lora_name,
     )
 
 
-def _formats(body: wire.GenerationBody) -> Iterator[OutputFormat]:
+def _formats(body: wire.SamplingFields) -> Iterator[OutputFormat]:
     asked, structured = body.response_format, body.structured_outputs
     if isinstance(asked, wire.SchemaFormat):
         yield OutputFormat(JsonSchema(asked.json_schema.schema_), "response_format")
@@ -122,7 +131,7 @@ def _formats(body: wire.GenerationBody) -> Iterator[OutputFormat]:
             yield OutputFormat(OneOf(tuple(options)), f"{prefix}choice")
 
 
-def _chat(body: wire.ChatFields) -> Chat:
+def chat_from(body: wire.ChatFields) -> Chat:
     functions = (tool.function for tool in body.tools)
     tools = tuple(Tool(f.name, f.description, f.parameters, f.strict) for f in functions)
     choice: chats.ToolChoice

@@ -87,7 +87,7 @@ class _Reply(ABC):
             )
             for i in sorted(self._unfinished)
         ]
-        usage = _usage(ending)
+        usage = usage_of(ending)
         return {**self._envelope, "object": self.whole_object, "choices": choices, "usage": usage}
 
     def opening(self) -> str:
@@ -111,7 +111,7 @@ class _Reply(ABC):
             for index in sorted(self._unfinished)
         ]
         if self._include_usage:
-            events.append(self._event(choices=[], usage=_usage(ending)))
+            events.append(self._event(choices=[], usage=usage_of(ending)))
         return "".join(events) + "data: [DONE]\n\n"
 
     def failure(self, error: XinfError) -> str:
@@ -253,7 +253,7 @@ def _likeliest(token: ScoredToken) -> Json | None:
     return likeliest
 
 
-def _usage(ending: Ending) -> Json:
+def usage_of(ending: Ending) -> Json:
     return {
         "prompt_tokens": ending.prompt_tokens,
         "completion_tokens": ending.completion_tokens,

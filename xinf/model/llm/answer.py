@@ -38,10 +38,14 @@ class Answer:
             self._sink.write(self.id, deltas)
 
     def end(self, error: str | None = None) -> None:
+        self._sink.end(self.id, self.close(error))
+
+    def close(self, error: str | None = None) -> Ending:
+        """Send all but the ending."""
         if any(self._unsent) and error is None:
             self._sink.write(self.id, [delta for own in self._unsent for delta in own])
         firsts = self.choices[:: self._request.n]  # the others find their prompt cached by these
-        ending = Ending(
+        return Ending(
             reason=self._reason() if error is None else "error",
             prompt_tokens=sum(len(choice.request.prompt) for choice in firsts),
             cached_tokens=sum(choice.cached_tokens for choice in firsts),
@@ -50,7 +54,6 @@ class Answer:
             error=error,
             latency=combined(choice.clock.latency for choice in self.choices),
         )
-        self._sink.end(self.id, ending)
 
     def _reason(self) -> FinishReason:
         reasons = {choice.reason for choice in self.choices}

@@ -68,6 +68,7 @@ class Chat:
     parallel_tool_calls: bool = True
     template_variables: Mapping[str, Any] = field(default_factory=dict)  # like enable_thinking
     continue_final_message: bool = False  # the last message is the start of the reply
+    opens_reply: bool = True  # if not, the prompt ends with the last message
 
     @property
     def images(self) -> tuple[Image, ...]:

@@ -113,9 +113,9 @@ class Choice:
         return [Scores(tuple(map(self._spell, scores)))] if is_wanted else []
 
     def _spell(self, score: TokenScore) -> ScoredToken:
-        top = ((self.pieces[id_], _finite(logprob)) for id_, logprob in score.top)
-        return ScoredToken(self.pieces[score.token_id], _finite(score.logprob), tuple(top))
+        top = ((self.pieces[id_], finite(logprob)) for id_, logprob in score.top)
+        return ScoredToken(self.pieces[score.token_id], finite(score.logprob), tuple(top))
 
 
-def _finite(logprob: float) -> float:
+def finite(logprob: float) -> float:
     return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB  # NaN too

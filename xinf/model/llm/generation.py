@@ -52,6 +52,8 @@ class GenerationRequest:
     logprobs: int | None = None  # score each token, and this many of the likeliest
     echo: bool = False  # each choice begins with its prompt, scored too if `logprobs` is set
     adapter: str | None = None  # the name of a LoRA adapter
+    adapter_path: str | None = None  # for a replica that started before it was loaded
+    context_id: str | None = None  # continue this context, in place of the prompt
     counts_first: bool = False  # each choice begins with its `PromptCounts`
     reasoning_budget: int | None = None  # the tokens after which a choice's reasoning is closed
 

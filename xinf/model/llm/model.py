@@ -6,14 +6,16 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from xinf.engine.engine import EngineStats
+from xinf.engine.engine import Engine, EngineStats
 from xinf.engine.request import Output, check_token_ids
 from xinf.errors import InvalidRequestError, OverloadedError, UnavailableError
 from xinf.model.info import ModelInfo
+from xinf.model.llm.adapters import AdapterShelf
 from xinf.model.llm.answer import Answer, Sink
 from xinf.model.llm.backend import TokenEngine
 from xinf.model.llm.chat import Chat
 from xinf.model.llm.choice import Choice
+from xinf.model.llm.contexts.desk import ContextDesk
 from xinf.model.llm.generation import Ending, GenerationRequest, Prompt
 from xinf.model.llm.images.intake import Intake
 from xinf.model.llm.planner import Planner
@@ -29,6 +31,7 @@ class LanguageModel:
 
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer, engine: TokenEngine) -> None:
         self.info = ModelInfo.of(engine.info, tokenizer.abilities)
+        self._name = spec.name
         self._tokenizer = tokenizer
         self._engine = engine
         self._spelling = Spelling(tokenizer.vocabulary, engine.info.vocab_size)
@@ -37,6 +40,11 @@ class LanguageModel:
         self._planning: set[str] = set()
         self._answers: dict[str, Answer] = {}
         self._live: dict[str, tuple[Answer, Choice]] = {}  # by the id of the engine's request
+        self._contexts: ContextDesk | None = None
+        self._adapters: AdapterShelf | None = None
+        if isinstance(engine, Engine):
+            self._contexts = ContextDesk(engine, tokenizer, self._planner)
+            self._adapters = AdapterShelf(engine, self._contexts.lose_adapter)
         loop = asyncio.get_running_loop()
 
         def hand_over(outputs: list[Output]) -> None:
@@ -45,10 +53,40 @@ class LanguageModel:
 
         engine.start(hand_over)
 
+    @property
+    def contexts(self) -> ContextDesk:
+        if self._contexts is None or self._engine.info.why_no_contexts:
+            raise InvalidRequestError(
+                f"{self._name} cannot keep contexts: {self._engine.info.why_no_contexts}. They "
+                "need the packed runner of the Transformers engine.",
+                param="model",
+                code="unsupported_operation",
+            )
+        return self._contexts
+
+    @property
+    def adapters(self) -> AdapterShelf:
+        assert self._adapters is not None, "only a backend with `changes_adapters` is asked"
+        return self._adapters
+
+    async def require_adapter(self, name: str | None, path: str | None) -> None:
+        if name is not None and path is not None and self._adapters is not None:
+            await self._adapters.require(name, path)
+        if name is not None and name not in self._engine.info.adapters:
+            known = ", ".join(self._engine.info.adapters) or "none"
+            raise InvalidRequestError(
+                f"{self._name} has no adapter named {name!r:.80}. It has {known}.",
+                param="lora_name",
+            )
+
     async def submit(self, request: GenerationRequest, sink: Sink) -> None:
         """Returns once all its choices are admitted. If it raises, the sink hears nothing."""
+        if request.context_id is not None:
+            await self.contexts.generate(request, request.context_id, sink)
+            return
         self._planning.add(request.id)
         try:
+            await self.require_adapter(request.adapter, request.adapter_path)
             choices = await self._plan(request)
             if request.id not in self._planning:
                 sink.end(request.id, Ending("abort"))
@@ -78,6 +116,8 @@ class LanguageModel:
 
     def abort(self, request_id: str) -> None:
         self._planning.discard(request_id)
+        if self._contexts:
+            self._contexts.abort(request_id)
         if answer := self._answers.get(request_id):
             for choice in answer.choices:
                 choice.budget = None  # or a late output could start its sequel
@@ -112,7 +152,9 @@ class LanguageModel:
 
     def _on_outputs(self, outputs: list[Output], now: float) -> None:
         for output in outputs:
-            if output.request_id not in self._live:  # it has ended, and the engine is a step behind
+            if output.request_id not in self._live:  # a context's, or the engine is a step behind
+                if self._contexts:
+                    self._contexts.take(output)
                 continue
             answer, choice = self._live[output.request_id]
             if output.finish_reason == "error":

@@ -36,15 +36,16 @@ class Planner:
         stop_token_ids = frozenset(i for i in tokenizer.stop_token_ids if i < engine.vocab_size)
         self._compiler = GrammarCompiler(tokenizer.vocabulary, spelling, stop_token_ids)
 
-    def plan(self, asked: GenerationRequest) -> list[Choice]:
+    def plan(self, asked: GenerationRequest, max_length: int | None = None) -> list[Choice]:
+        """`max_length` is for a context, which can be longer for the tokens it has dropped."""
         self._check(asked)
-        context_length = self._engine.context_length
+        context_length = max_length or self._engine.context_length
         has_budget = asked.reasoning_budget is not None
         prepared = [
             self._tokenizer.prepare(prompt, context_length, asked.format, has_budget)
             for prompt in asked.prompts
         ]
-        requests = [self._request(asked, each) for each in prepared]
+        requests = [self._request(asked, each, context_length) for each in prepared]
         plans = [each.plan for each in prepared]
         requests = _within_score_limit(asked, requests, context_length)
         compiled = cache(partial(self._compile, asked))
@@ -76,14 +77,8 @@ class Planner:
                 f"{count}. Send them in several requests.",
                 param="n" if asked.n != 1 else "prompt",
             )
-        if asked.adapter is not None and asked.adapter not in self._engine.adapters:
-            known = ", ".join(self._engine.adapters) or "none"
-            raise InvalidRequestError(
-                f"{self._spec.name} has no adapter named {asked.adapter!r:.80}. It has {known}.",
-                param="lora_name",
-            )
 
-    def _request(self, asked: GenerationRequest, prompt: Prepared) -> Request:
+    def _request(self, asked: GenerationRequest, prompt: Prepared, context_length: int) -> Request:
         own_stops = frozenset() if asked.ignore_eos else self._tokenizer.stop_token_ids
         request = Request(
             id=asked.id,
@@ -97,7 +92,7 @@ class Planner:
             shares_prompt=asked.n > 1,
             images=prompt.images,
         )
-        check_request(request, self._engine.context_length, self._engine.vocab_size)
+        check_request(request, context_length, self._engine.vocab_size)
         return request
 
     def _compile(self, asked: GenerationRequest, grammar: Grammar) -> GrammarConstraint:

@@ -150,7 +150,7 @@ class ChatTemplate:
             **variables,
             "tools": tools or None,
             "chat_template": self._text,
-            "add_generation_prompt": not chat.continue_final_message,
+            "add_generation_prompt": chat.opens_reply and not chat.continue_final_message,
             "continue_final_message": chat.continue_final_message,
         }
         vocabulary = self._vocabulary

@@ -118,7 +118,7 @@ class Tokenizer:
                 f"The chat template of {self._spec.name} refused these messages: {error}",
                 param="messages",
             ) from error
-        if self._tags and thinks is False and not template.switches_reasoning:
+        if self._tags and thinks is False and chat.opens_reply and not template.switches_reasoning:
             return reasoning.skip(text, chat, self._tags, padded=not self._format.reasoning_tags)
         return text
 

@@ -20,6 +20,7 @@ from xinf.model.spec import ModelSpec
 @register_backend
 class TransformersBackend(LLMBackend):
     name = BUILT_IN
+    changes_adapters = True
     preload = (
         "xinf.model.llm.transformers.loader",
         "xinf.model.llm.transformers.kernels.cpu.kernels",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,11 +10,12 @@ from torch import Tensor
 from xinf.engine.guide import Guide
 from xinf.engine.step import Admission, Chunk, Step, StepResult
 from xinf.errors import XinfError
+from xinf.model.llm.transformers.kernels.paging import Readout
 from xinf.model.llm.transformers.sampling import Sampler, forbid
-from xinf.model.llm.transformers.scores import score
+from xinf.model.llm.transformers.scores import predict, score
 
-Runner = Callable[[Step], Tensor]
-"""Returns a row of logits for each chunk that needs them, and then each chunk's scored rows."""
+Runner = Callable[[Step], Readout]
+"""Returns a row for each chunk that needs logits, then all scored rows, then all read rows."""
 
 _NOT_FINITE = "The model's logits were not finite."
 
@@ -24,7 +26,7 @@ class ModelExecutor:
         self._admissions: dict[int, Admission] = {}
         self._samplers: dict[int, Sampler] = {}
         self._guides: dict[int, Guide] = {}
-        self._held: dict[int, Tensor] = {}  # logits that wait for their mask
+        self._held: dict[int, Tensor] = {}  # logits from an earlier step, which may wait for a mask
 
     @torch.inference_mode()
     def __call__(self, step: Step) -> StepResult:
@@ -36,15 +38,21 @@ class ModelExecutor:
             self._samplers[admission.sequence_id] = Sampler(admission)
             if admission.guide is not None:
                 self._guides[admission.sequence_id] = admission.guide
+            if admission.logits is not None:  # a context's forks have the same tensor
+                self._held[admission.sequence_id] = cast(Tensor, admission.logits)
 
-        result, all_logits = StepResult(), self._runner(step)
+        result, (all_logits, hidden) = StepResult(), self._runner(step)
         ids = [chunk.sequence_id for chunk in step.chunks if chunk.needs_logits]
         if scored := [chunk for chunk in step.chunks if chunk.num_scored]:
-            self._score_prompts(scored, all_logits[len(ids) :], result)
+            num_scored = sum(chunk.num_scored for chunk in scored)
+            self._score_prompts(scored, all_logits[len(ids) : len(ids) + num_scored], result)
+        if read := [chunk for chunk in step.chunks if chunk.read]:
+            assert hidden is not None
+            self._read(read, all_logits, hidden, result)
         logits = all_logits[: len(ids)].float()
         masks = self._ready_masks([*self._held, *ids], result) if self._guides else {}
-        if self._held or any(id_ in self._guides and id_ not in masks for id_ in ids):
-            ids, logits = self._hold_back(ids, logits, masks)
+        if self._held or not all(self._can_sample(id_, masks) for id_ in ids):
+            ids, logits = self._set_aside(ids, logits, masks, result)
         if ids:
             self._sample(ids, logits, masks, result)
         return result
@@ -59,6 +67,23 @@ class ModelExecutor:
             else:
                 result.prompt_scores[chunk.sequence_id] = scores
 
+    def _read(
+        self, chunks: list[Chunk], logits: Tensor, hidden: Tensor, result: StepResult
+    ) -> None:
+        counts = [len(chunk.read) for chunk in chunks]
+        parts = (rows[-sum(counts) :].split(counts) for rows in (logits, hidden))
+        for chunk, own_logits, own_hidden in zip(chunks, *parts, strict=True):
+            reading = self._admissions[chunk.sequence_id].reading
+            assert reading is not None
+            if _are_finite(own_logits):
+                result.predictions[chunk.sequence_id] = predict(own_logits, own_hidden, reading)
+            else:
+                result.errors[chunk.sequence_id] = _NOT_FINITE
+
+    def _can_sample(self, sequence_id: int, masks: dict[int, bytes]) -> bool:
+        is_late = sequence_id in self._guides and sequence_id not in masks
+        return self._admissions[sequence_id].samples and not is_late
+
     def _ready_masks(self, ids: list[int], result: StepResult) -> dict[int, bytes]:
         masks = {}
         for sequence_id in self._guides.keys() & ids:
@@ -69,16 +94,21 @@ class ModelExecutor:
                 result.errors[sequence_id] = error.message
         return masks
 
-    def _hold_back(
-        self, ids: list[int], logits: Tensor, masks: dict[int, bytes]
+    def _set_aside(
+        self, ids: list[int], logits: Tensor, masks: dict[int, bytes], result: StepResult
     ) -> tuple[list[int], Tensor]:
-        """Swap the rows whose masks are late for the held ones whose masks have come."""
-        rows = {id_: self._held.pop(id_) for id_ in masks if id_ in self._held}
-        for sequence_id, row in zip(ids, logits, strict=True):
-            if sequence_id in self._guides and sequence_id not in masks:
-                self._held[sequence_id] = row.clone()  # a view would keep the whole batch's
-            else:
+        """Of these rows and the held ones, those to sample now."""
+        held, self._held = self._held, {}
+        rows = {}
+        for sequence_id, row in (*held.items(), *zip(ids, logits, strict=True)):
+            if self._can_sample(sequence_id, masks):
                 rows[sequence_id] = row
+            elif self._admissions[sequence_id].samples:
+                self._held[sequence_id] = row.clone()  # a view would keep the whole batch's
+            elif _are_finite(row):
+                result.logits[sequence_id] = row.clone()
+            else:
+                result.errors[sequence_id] = _NOT_FINITE
         return [*rows], torch.stack([*rows.values()]) if rows else logits[:0]
 
     def _sample(
@@ -100,3 +130,8 @@ class ModelExecutor:
             result.tokens[sequence_id] = token
             if (num_top := self._admissions[sequence_id].logprobs) is not None:
                 [result.scores[sequence_id]] = score(unchanged[sequence_id], [token], num_top)
+
+
+def _are_finite(logits: Tensor) -> bool:
+    """Some may be minus infinity, for tokens that a model rules out."""
+    return bool(logits.amax(dim=-1).isfinite().all())

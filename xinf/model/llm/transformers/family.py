@@ -67,6 +67,10 @@ class Family:
                 return original_length if original_length < self.context_length else None
         return None
 
+    def takes_embeddings(self) -> bool:
+        """Whether the embedding layer's output is all that the model reads of a token."""
+        return not getattr(self.config, "hidden_size_per_layer_input", None)
+
     def fuse(
         self, model: Any, kernels: Kernels, pages: Mapping[int, Pages], max_rows: int
     ) -> Forward | None:

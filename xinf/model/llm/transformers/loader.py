@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 
+from xinf.engine.adapter import Adapter
 from xinf.engine.cores import sharing_cores
 from xinf.engine.engine import Engine, EngineInfo
 from xinf.engine.options import PAGE_SIZE, UNSTATED_CONTEXT_LENGTH, EngineOptions, pages_for
@@ -18,13 +19,14 @@ from xinf.engine.page_pool import PagePool
 from xinf.engine.request import Request, SamplingParams
 from xinf.engine.scheduler import Limits, Scheduler
 from xinf.engine.step import Executor
-from xinf.errors import LaunchError
+from xinf.errors import InvalidRequestError, LaunchError
 from xinf.model.llm.transformers import device as devices
+from xinf.model.llm.transformers.adapters.peft_files import read_adapter
 from xinf.model.llm.transformers.checkpoint import is_quantized
 from xinf.model.llm.transformers.executor import ModelExecutor
-from xinf.model.llm.transformers.family import family_of, is_image_text
+from xinf.model.llm.transformers.family import Family, family_of, is_image_text
 from xinf.model.llm.transformers.kernels.reference import Kernels
-from xinf.model.llm.transformers.runner_choice import RunnerChooser, choose_kernels
+from xinf.model.llm.transformers.runner_choice import Choice, RunnerChooser, choose_kernels
 from xinf.model.llm.transformers.stand_ins import exact_layers
 from xinf.model.llm.transformers.verdicts import Verdicts
 from xinf.model.llm.transformers.vision.probe import Probe
@@ -91,6 +93,10 @@ def _build(
     device = devices.choose_device(options.device)
     family = family_of(config, _context_length(config, options), with_images=bool(processor))
     model = family.load(folder, device, options)
+    try:
+        adapters = {name: read_adapter(model, name, at) for name, at in options.adapters.items()}
+    except InvalidRequestError as error:
+        raise LaunchError(error.message, param="peft_model_config", code=error.code) from None
     circumstances = devices.device_name(device), options.torch_dtype, options.mm_processor_kwargs
     verdicts = Verdicts(cache_dir, folder, type(model).__name__, *circumstances)
     if is_quantized(model):
@@ -112,22 +118,44 @@ def _build(
     if context_length < family.context_length:
         logger.warning("The context is cut to %d tokens, which is all that fits.", context_length)
     limits = Limits(context_length, options.max_num_seqs, budget, options.max_queued_requests)
+    limits = replace(limits, max_positions=_reach(config, context_length))
     executor: Executor = ModelExecutor(choice.runner)
-    _warm_up(
-        executor, Scheduler(PagePool(choice.num_pages, PAGE_SIZE, cache_prefixes=False), limits)
-    )
+    scratch = PagePool(choice.num_pages, PAGE_SIZE, cache_prefixes=False)
+    _warm_up(executor, Scheduler(scratch, limits), next(iter(adapters.values()), None))
     if device.type == "cpu" and not options.num_threads:
         executor = sharing_cores(executor, torch.get_num_threads(), torch.set_num_threads)
-    cache_prefixes = choice.shares_prefixes and options.enable_prefix_caching
+    cache_prefixes = choice.is_paged and options.enable_prefix_caching
     pool = PagePool(choice.num_pages, PAGE_SIZE, cache_prefixes=cache_prefixes)
     summary = f"{choice.name}, {kernels.name}"
     vision = probe.vision(context_length, options.image_detail or "high") if probe else None
     info = EngineInfo(context_length, family.config.vocab_size, str(device), summary, vision=vision)
-    return Engine(Scheduler(pool, limits), executor, info)
+    info = _with_contexts(info, model, family, choice)
+    engine = Engine(Scheduler(pool, limits), executor, info, partial(read_adapter, model))
+    engine.use_adapters(adapters)
+    return engine
+
+
+def _with_contexts(info: EngineInfo, model: Any, family: Family, choice: Choice) -> EngineInfo:
+    if not choice.is_paged:
+        cause = f", since {reason}" if (reason := family.why_not_packed()) else ""
+        return replace(info, why_no_contexts=f"it is on the padded runner{cause}")
+    width = model.get_input_embeddings().embedding_dim if family.takes_embeddings() else None
+    hidden_width = family.config.hidden_size
+    return replace(info, why_no_contexts=None, hidden_width=hidden_width, embedding_width=width)
+
+
+def _reach(config: Any, context_length: int) -> int | None:
+    """How far a context that drops tokens may go, if the packed runner is exact that far."""
+    limit = _max_positions(config)
+    return context_length if limit and family_of(config, limit).why_not_packed() else limit
+
+
+def _max_positions(config: Any) -> int | None:
+    return Architecture.from_config(config.to_dict()).context_length
 
 
 def _context_length(config: Any, options: EngineOptions) -> int:
-    limit = Architecture.from_config(config.to_dict()).context_length
+    limit = _max_positions(config)
     length: int = options.context_length or limit or UNSTATED_CONTEXT_LENGTH
     if length < _MIN_CONTEXT_LENGTH:
         raise LaunchError(f"The context length must be at least {_MIN_CONTEXT_LENGTH}.")
@@ -159,10 +187,10 @@ def _count_pages(
     return num_pages
 
 
-def _warm_up(execute: Executor, scheduler: Scheduler) -> None:
+def _warm_up(execute: Executor, scheduler: Scheduler, adapter: Adapter | None) -> None:
     """A real prefill and decode, so that the first request finds everything compiled."""
-    for name, temperature in (("greedy", 0), ("sampled", 1)):
-        scheduler.add(Request(name, (0, 1, 2), SamplingParams(temperature), max_tokens=2))
+    scheduler.add(Request("greedy", (0, 1, 2), SamplingParams(0), max_tokens=2))
+    scheduler.add(Request("sampled", (0, 1, 2), SamplingParams(1), max_tokens=2), adapter=adapter)
     while step := scheduler.schedule():
         for output in scheduler.complete(step, execute(step)):
             if output.error:

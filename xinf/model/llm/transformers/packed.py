@@ -3,7 +3,7 @@
 A sequence joins or leaves the batch by its page table alone. No KV is copied.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,21 +12,27 @@ from torch import Tensor
 from transformers import AttentionInterface, Cache
 
 from xinf.engine.step import Chunk, Step
-from xinf.model.llm.transformers.kernels.paging import Forward, PackedBatch, Pages, Scoring
+from xinf.model.llm.transformers.hooks import after
+from xinf.model.llm.transformers.kernels.paging import Forward, PackedBatch, Pages, Readout, Scoring
 from xinf.model.llm.transformers.kernels.reference import Kernels, attend_gathered
+from xinf.model.llm.transformers.row_edits import edited_rows
 from xinf.model.llm.transformers.vision.rows import ImageRows
 
 _ATTENTION = "xinf_paged"
 
 
 class PackedRunner:
-    def __init__(self, forward: Forward, device: torch.device) -> None:
+    def __init__(self, forward: Forward, pages: Mapping[int, Pages], device: torch.device) -> None:
         self._forward = forward
+        self._pages = pages
         self._device = device
 
-    def __call__(self, step: Step) -> Tensor:
+    def __call__(self, step: Step) -> Readout:
+        for source, target in step.copies:
+            for pages in self._pages.values():
+                pages.keys[target], pages.values[target] = pages.keys[source], pages.values[source]
         if not step.chunks:
-            return torch.empty(0)
+            return Readout(torch.empty(0))
         return self._forward(PackedBatch(step.chunks, self._device))
 
 
@@ -54,12 +60,18 @@ class PagedModel:
             for layer, sample in self._dry_run.samples.items()
         }
 
-    def __call__(self, batch: PackedBatch) -> Tensor:
+    def __call__(self, batch: PackedBatch) -> Readout:
         return self._run(_PagedCache(batch, self._kernels, self.pages, self._dry_run.expanded))
 
-    def _run(self, cache: "_StepCache") -> Tensor:
+    def _run(self, cache: "_StepCache") -> Readout:
         images = ImageRows(cache.batch.chunks, cache.batch.device)
-        with _paged_attention(self._model), images.given_to(self._model):
+        decoded: list[Any] = []
+        with (
+            _paged_attention(self._model),
+            images.given_to(self._model),
+            edited_rows(self._model, cache.batch),
+            after(self._model.get_decoder(), lambda _, output: decoded.append(output)),
+        ):
             logits: Tensor = self._model(
                 input_ids=cache.batch.tokens[None],
                 position_ids=images.positions(cache.batch.positions[None]),
@@ -70,7 +82,8 @@ class PagedModel:
                 layer_windows=self._windows,
                 tokens_ahead=images.ahead(),
             ).logits
-        return logits[0]
+        is_read = any(chunk.read for chunk in cache.batch.chunks)
+        return Readout(logits[0], decoded[0][0][0, cache.batch.logit_rows] if is_read else None)
 
 
 class _StepCache(Cache):

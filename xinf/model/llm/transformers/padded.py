@@ -7,17 +7,20 @@ batch's, which is reduced again when the sequence leaves. It reads no pages: the
 import inspect
 from collections.abc import Collection, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from xinf.engine.adapter import Adapter
 from xinf.engine.options import PAGE_SIZE
 from xinf.engine.step import Chunk, Step
 from xinf.engine.vision import ImageSpan
+from xinf.model.llm.transformers.adapters.rows import adapted
 from xinf.model.llm.transformers.family import Family
+from xinf.model.llm.transformers.kernels.paging import Readout
 from xinf.model.llm.transformers.kernels.reference import hidden_keys
 from xinf.model.llm.transformers.vision.rows import ImageRows
 
@@ -36,8 +39,7 @@ class _Rows:
 class _Prefill:
     """A prompt as it was just after being read, for the other requests that share it."""
 
-    prompt: tuple[int, ...]
-    images: tuple[ImageSpan, ...]
+    inputs: tuple[tuple[int, ...], tuple[ImageSpan, ...], Adapter | None]
     cache: Any
     logits: Tensor
 
@@ -52,14 +54,14 @@ class PaddedRunner:
         self._restart_length = family.restart_length()
         self._parameters = inspect.signature(model.forward).parameters
         self._tokens: dict[int, list[int]] = {}
-        self._images: dict[int, tuple[ImageSpan, ...]] = {}
+        self._latest: dict[int, Chunk] = {}
         self._alone: dict[int, _Rows] = {}
         self._batch = _Rows(None, {})
         self._scored_prompts: dict[int, tuple[int, ...]] = {}
         self._shared_prompts: dict[int, tuple[int, ...]] = {}  # until they have been read
         self._prefill: _Prefill | None = None  # one is enough: those who share it come in a row
 
-    def __call__(self, step: Step) -> Tensor:
+    def __call__(self, step: Step) -> Readout:
         self._take_note(step)
         cached = (self._alone.keys() | self._batch.lengths.keys()) - self._shared_prompts.keys()
         decoding = [c for c in step.chunks if c.sequence_id in cached and len(c.tokens) == 1]
@@ -75,12 +77,12 @@ class PaddedRunner:
                     logits[chunk.sequence_id] = own
         wanted = [logits[chunk.sequence_id][-1:] for chunk in step.chunks if chunk.needs_logits]
         wanted += [self._scored_rows(chunk, logits) for chunk in step.chunks if chunk.num_scored]
-        return torch.cat(wanted) if wanted else torch.empty(0)
+        return Readout(torch.cat(wanted) if wanted else torch.empty(0))
 
     def _take_note(self, step: Step) -> None:
         for sequence_id in step.released:
             prompts = self._scored_prompts, self._shared_prompts
-            for state in (self._tokens, self._images, self._alone, *prompts):
+            for state in (self._tokens, self._latest, self._alone, *prompts):
                 state.pop(sequence_id, None)
         for admission in step.admitted:
             if admission.prompt_logprobs is not None:
@@ -89,7 +91,7 @@ class PaddedRunner:
                 self._shared_prompts[admission.sequence_id] = admission.prompt
         for chunk in step.chunks:
             self._tokens.setdefault(chunk.sequence_id, []).extend(chunk.tokens)
-            self._images[chunk.sequence_id] = chunk.images
+            self._latest[chunk.sequence_id] = chunk
         if not self._tokens:
             self._prefill = None
 
@@ -134,11 +136,12 @@ class PaddedRunner:
         """The first to have a prompt reads it, and the others copy its cache."""
         id_, prefill = chunk.sequence_id, self._prefill
         prompt = self._shared_prompts.pop(id_) if chunk.needs_logits else self._shared_prompts[id_]
-        if prefill is None or (prefill.prompt, prefill.images) != (prompt, chunk.images):
+        inputs = prompt, chunk.images, chunk.adapter
+        if prefill is None or prefill.inputs != inputs:
             logits = self._run(chunk)
             if chunk.needs_logits and logits is not None:
                 cache = deepcopy(self._alone[id_].cache)
-                self._prefill = _Prefill(prompt, chunk.images, cache, logits.clone())
+                self._prefill = _Prefill(inputs, cache, logits.clone())
             return logits
         if not chunk.needs_logits:
             return None
@@ -161,7 +164,7 @@ class PaddedRunner:
         return self._call(new, rows.cache, num_kept)[:, -num_kept:]
 
     def _stretch(self, sequence_id: int, tokens: Sequence[int], start: int) -> Chunk:
-        return Chunk(sequence_id, tuple(tokens), start, (), True, images=self._images[sequence_id])
+        return replace(self._latest[sequence_id], tokens=tuple(tokens), start=start)
 
     def _call(self, rows: list[Chunk], cache: Any, kept: int | Tensor) -> Tensor:
         device = self._model.device
@@ -174,7 +177,10 @@ class PaddedRunner:
             "position_ids": images.positions(positions[:, -len(rows[0].tokens) :]),
             "logits_to_keep": kept,
         }
-        with images.given_to(self._model, None if ahead is None else partial(self._masks, ahead)):
+        with (
+            images.given_to(self._model, None if ahead is None else partial(self._masks, ahead)),
+            adapted([row.adapter for row in rows], lambda _, count: _owners(len(rows), count)),
+        ):
             logits: Tensor = self._model(
                 input_ids=torch.tensor([row.tokens for row in rows], device=device),
                 attention_mask=(positions >= 0).long() if len(rows) > 1 else None,
@@ -202,6 +208,12 @@ class PaddedRunner:
             return mask(0)
         kinds = self._family.layer_types
         return {kind: mask(kinds.index(kind)) for kind in set(kinds)}
+
+
+@lru_cache(maxsize=8)
+def _owners(num_sequences: int, num_rows: int) -> Tensor:
+    """Padded sequences have as many rows each."""
+    return torch.arange(num_sequences).repeat_interleave(num_rows // num_sequences)
 
 
 def _worth_batching(chunks: list[Chunk]) -> list[int]:

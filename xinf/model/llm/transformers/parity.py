@@ -83,7 +83,7 @@ def check_runner(runner: Runner, model: Any, context_length: int) -> None:
         Step((chunk(0, -1, None), chunk(1, -2, -1))),
         Step((chunk(1, -1, None),), released=(0,)),
     ]
-    actual = torch.cat([runner(step) for step in steps][1:])
+    actual = torch.cat([runner(step).logits for step in steps][1:])
     runner(Step((), released=(1,)))
     whole = [model(torch.tensor([ids], device=model.device)).logits[0] for ids in tokens]
     expected = [whole[c.sequence_id][c.end - 1] for step in steps[1:] for c in step.chunks]

@@ -29,7 +29,7 @@ class Choice:
     runner: Runner
     name: str
     num_pages: int
-    shares_prefixes: bool
+    is_paged: bool
 
 
 def choose_kernels(
@@ -79,7 +79,7 @@ class RunnerChooser:
         def small_runner() -> Runner:
             small = PagedModel(self.model, self.kernels, self.family.windows)
             small.allocate(num_checked_pages)
-            return PackedRunner(small, self.model.device)
+            return PackedRunner(small, small.pages, self.model.device)
 
         self._check("packed runner", small_runner)
         paged = PagedModel(self.model, self.kernels, self.family.windows)
@@ -87,15 +87,15 @@ class RunnerChooser:
         paged.allocate(max(num_pages, num_checked_pages))
         fused = _attempt("fused step", lambda: self._fused(paged))
         name = "packed runner, fused step" if fused else "packed runner"
-        runner = fused or PackedRunner(paged, self.model.device)
-        return Choice(runner, name, num_pages, shares_prefixes=True)
+        runner = fused or PackedRunner(paged, paged.pages, self.model.device)
+        return Choice(runner, name, num_pages, is_paged=True)
 
     def _fused(self, paged: PagedModel) -> Runner | None:
         max_rows = max(self.max_rows, parity.NUM_PAGES * PAGE_SIZE)
         forward = self.family.fuse(self.model, self.kernels, paged.pages, max_rows)
         if forward is None:
             return None
-        runner = PackedRunner(forward, self.model.device)
+        runner = PackedRunner(forward, paged.pages, self.model.device)
         self._check("fused step", lambda: runner)
         return runner
 
@@ -113,7 +113,7 @@ class RunnerChooser:
         can_chunk = self.family.restart_length() is None
         runner = _attempt("chunked prefill", lambda: checked(chunked=True)) if can_chunk else None
         runner = runner or checked(chunked=False)
-        return Choice(runner, name, self._count_padded_pages(), shares_prefixes=False)
+        return Choice(runner, name, self._count_padded_pages(), is_paged=False)
 
     def _count_padded_pages(self) -> int:
         cache = self.family.new_cache()

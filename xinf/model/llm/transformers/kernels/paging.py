@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from xinf.engine.history import without
 from xinf.engine.options import PAGE_SIZE
 from xinf.engine.step import Chunk
 
@@ -49,25 +51,50 @@ class PackedBatch:
 
     @cached_property
     def logit_rows(self) -> Tensor:
-        """The rows to sample after, and then those that score a prompt."""
+        """The rows to sample after, then those that score a prompt, then those that are read."""
         chunks = list(zip(self.first_rows, self.chunks, strict=True))
         sampled = [row + len(c.tokens) - 1 for row, c in chunks if c.needs_logits]
-        return self._tensor(sampled + [row + i for row, c in chunks for i in range(c.num_scored)])
+        scored = [row + i for row, c in chunks for i in range(c.num_scored)]
+        read = [row + position - c.start for row, c in chunks for position in c.read]
+        return self._tensor(sampled + scored + read)
+
+    @cached_property
+    def embeddings(self) -> tuple[Tensor, Tensor] | None:
+        """The rows whose inputs are given, and those: [rows, width]."""
+        chunks = zip(self.first_rows, self.chunks, strict=True)
+        given = {row + at - c.start: data for row, c in chunks for at, data in c.embeddings}
+        if not given:
+            return None
+        values = torch.frombuffer(bytearray().join(given.values()), dtype=torch.float32)
+        return self._tensor([*given]), values.view(len(given), -1).to(self.device)
+
+    @cached_property
+    def context_positions(self) -> list[Tensor]:
+        """For each chunk, on the CPU: the positions up to its end that it does not hide."""
+        shown = (without(((0, chunk.end),), chunk.hidden) for chunk in self.chunks)
+        return [torch.cat([torch.arange(*span) for span in spans]) for spans in shown]
 
     @cached_property
     def write_slots(self) -> tuple[Tensor, Tensor]:
         """The page and the offset in it of each row."""
-        return self._slots([range(chunk.start, chunk.end) for chunk in self.chunks])
+        return self._slots([torch.arange(chunk.start, chunk.end) for chunk in self.chunks])
 
     @cached_property
     def context_slots(self) -> tuple[Tensor, Tensor]:
-        """The page and offset of every token of each chunk's sequence so far, end to end."""
-        return self._slots([range(chunk.end) for chunk in self.chunks])
+        """The page and offset of each of `context_positions`, end to end."""
+        return self._slots(self.context_positions)
 
     @cached_property
     def page_tables(self) -> Tensor:
         """All the chunks' page tables, end to end."""
         return self._tensor([page for chunk in self.chunks for page in chunk.pages])
+
+    @cached_property
+    def page_masks(self) -> Tensor | None:
+        """Beside `page_tables`: a bit for each hidden slot. None if nothing is hidden."""
+        if not any(chunk.hidden for chunk in self.chunks):
+            return None
+        return self._tensor([mask for chunk in self.chunks for mask in _page_masks(chunk)])
 
     @cached_property
     def spans(self) -> Tensor:
@@ -76,8 +103,7 @@ class PackedBatch:
         chunks = zip(self.first_rows, self.chunks, offsets, strict=False)
         return self._tensor([(row, len(c.tokens), c.start, offset) for row, c, offset in chunks])
 
-    def _slots(self, ranges: list[range]) -> tuple[Tensor, Tensor]:
-        indexes = [torch.arange(span.start, span.stop) for span in ranges]
+    def _slots(self, indexes: list[Tensor]) -> tuple[Tensor, Tensor]:
         tables = (torch.tensor(chunk.pages) for chunk in self.chunks)
         pages = [table[index // PAGE_SIZE] for table, index in zip(tables, indexes, strict=True)]
         return torch.cat(pages).to(self.device), (torch.cat(indexes) % PAGE_SIZE).to(self.device)
@@ -86,5 +112,21 @@ class PackedBatch:
         return torch.tensor(values, dtype=torch.int64, device=self.device)
 
 
-Forward = Callable[[PackedBatch], Tensor]
-"""Stores a batch's KV, and returns the logits of its `logit_rows`."""
+def _page_masks(chunk: Chunk) -> list[int]:
+    masks = [0] * len(chunk.pages)
+    for start, end in chunk.hidden:
+        for first in range(start - start % PAGE_SIZE, end, PAGE_SIZE):
+            low, high = max(start - first, 0), min(end - first, PAGE_SIZE)
+            masks[first // PAGE_SIZE] |= (1 << high) - (1 << low)
+    return masks
+
+
+class Readout(NamedTuple):
+    """What a pass gives for its `logit_rows`."""
+
+    logits: Tensor
+    hidden: Tensor | None = None  # the decoder's output, at least if some rows are read
+
+
+Forward = Callable[[PackedBatch], Readout]
+"""Stores a batch's KV too."""

@@ -51,19 +51,19 @@ def attend_gathered(
     batch: PackedBatch,
     scoring: Scoring,
 ) -> Tensor:
-    lengths = [chunk.end for chunk in batch.chunks]
+    lengths = [len(positions) for positions in batch.context_positions]
     reach = batch.positions if scoring.ahead is None else batch.positions + scoring.ahead
-    contexts = keys.split(lengths), values.split(lengths)
+    contexts = batch.context_positions, keys.split(lengths), values.split(lengths)
     attended = []
     for chunk, first_row, *context in zip(batch.chunks, batch.first_rows, *contexts, strict=True):
         for start in range(chunk.start, chunk.end, _MAX_QUERIES):
             stop = min(start + _MAX_QUERIES, chunk.end)
             rows = slice(first_row + start - chunk.start, first_row + stop - chunk.start)
             oldest = max(start - scoring.window + 1, 0) if scoring.window else 0
-            seen = slice(oldest, stop if scoring.ahead is None else chunk.end)
-            positions = torch.arange(seen.start, seen.stop, device=keys.device)
+            bounds = torch.tensor([oldest, stop if scoring.ahead is None else chunk.end])
+            seen = slice(*torch.searchsorted(context[0], bounds).tolist())
+            positions, own_keys, own_values = (x[seen].to(keys.device) for x in context)
             hidden = hidden_keys(batch.positions[rows], reach[rows], positions, scoring.window)
-            own_keys, own_values = (x[seen] for x in context)
             attended.append(_attend(queries[rows], own_keys, own_values, hidden, scoring))
     return torch.cat(attended)
 

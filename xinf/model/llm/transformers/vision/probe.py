@@ -96,7 +96,7 @@ class Probe:
         while step := scheduler.schedule():
             ids = [chunk.sequence_id for chunk in step.chunks if chunk.needs_logits]
             tokens = dict.fromkeys(ids, 0)
-            for sequence_id, row in zip(ids, runner(step), strict=True):
+            for sequence_id, row in zip(ids, runner(step).logits, strict=True):
                 if sequence_id != text_id:
                     tokens[sequence_id] = reply[len(rows)]
                     rows.append(row)

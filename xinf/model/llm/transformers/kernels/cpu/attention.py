@@ -4,6 +4,7 @@ Keys are stored [page, head, width, slot] and values [page, head, slot, width], 
 a panel for `multiply_tile` in both products.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +37,7 @@ _BLOCK_ROWS = 48  # queries that go through a page together
 _SEGMENT = 16 * PAGE_SIZE  # keys scored at once; the softmax carries over between segments
 _SCORES_STRIDE = _SEGMENT + 16  # not a power of two, or rows would evict each other from L1
 _LOWEST = -3e38
+_ALL_HIDDEN = (1 << PAGE_SIZE) - 1
 
 
 class _Pool(NamedTuple):
@@ -45,6 +47,14 @@ class _Pool(NamedTuple):
     key_width: int
     value_width: int
     value_stride: int  # the width, rounded up to whole panels
+
+
+class _Table(NamedTuple):
+    """One sequence's part of a batch's page tables and masks."""
+
+    pages: Ints
+    masks: Ints
+    has_masks: bool
 
 
 class _Store(NamedTuple):
@@ -74,7 +84,8 @@ def allocate(num_pages: int, heads: int, key_width: int, value_width: int) -> Pa
 
 
 def describe(batch: PackedBatch, parts: int) -> Batch:
-    return Batch(batch.num_rows, parts, len(batch.chunks), batch.spans, batch.page_tables)
+    tables = batch.spans, batch.page_tables, batch.page_masks
+    return Batch(batch.num_rows, parts, len(batch.chunks), *tables)
 
 
 def scratch_for(pages: Pages, query_heads: int, parts: int) -> Tensor:
@@ -144,7 +155,8 @@ def _attend(operands: Any, batches: Any, part: int) -> None:
     for head in range(op.pool.heads):
         for number in range(batch.num_spans):
             span = advance(batch.spans, 4 * number)
-            table = advance(batch.page_tables, span[3])
+            pages, masks = advance(batch.page_tables, span[3]), advance(batch.page_masks, span[3])
+            table = _Table(pages, masks, not is_null(batch.page_masks))
             for offset in range(0, span[1], op.block_tokens):
                 if task % batch.parts == part:
                     tokens = min(op.block_tokens, span[1] - offset)
@@ -154,7 +166,7 @@ def _attend(operands: Any, batches: Any, part: int) -> None:
 
 @jit
 def _attend_block(
-    op: _Attend, part: int, table: Any, head: int, first_row: int, position: int, tokens: int
+    op: _Attend, part: int, table: _Table, head: int, first_row: int, position: int, tokens: int
 ) -> None:
     """Consecutive tokens of one sequence against one KV head: a row per token and query head."""
     pool, rows = op.pool, tokens * op.group
@@ -176,6 +188,8 @@ def _attend_block(
         end = max(end, position + token + _ahead(op, first_row + token) + 1)
     for segment in range(oldest // _SEGMENT * _SEGMENT, end, _SEGMENT):
         start, stop = max(segment, oldest), min(segment + _SEGMENT, end)
+        if _hides_all(table, start, stop):
+            continue
         _score_keys(pool, table, head, start, stop, queries, scores, rows)
         for row in range(rows):
             own = position + row // op.group
@@ -183,7 +197,11 @@ def _attend_block(
             low = min(max(own - op.window + 1, start), stop) - start
             high = max(min(newest + 1, stop) - start, low)
             weights = row_of(scores, row)
-            peak, total = _exponentiate(advance(weights, low), high - low, peaks[row], op.softcap)
+            if op.softcap:
+                _cap(advance(weights, low), high - low, f32(op.softcap))
+            if table.has_masks:
+                _hide(table, start, stop, weights)
+            peak, total = _exponentiate(advance(weights, low), high - low, peaks[row])
             _clear(weights, 0, low)
             _clear(weights, high, stop - start)
             decay = exp(peaks[row] - peak)
@@ -203,14 +221,36 @@ def _ahead(op: _Attend, row: int) -> Any:
 
 
 @jit
+def _hides_all(table: _Table, start: int, stop: int) -> bool:
+    """If so these pages must not be read: they may have been freed."""
+    if not table.has_masks:
+        return False
+    for first in range(start, stop, PAGE_SIZE):
+        if table.masks[first // PAGE_SIZE] != _ALL_HIDDEN:
+            return False
+    return True
+
+
+@jit
+def _hide(table: _Table, start: int, stop: int, scores: Any) -> None:
+    for first in range(start, stop, PAGE_SIZE):
+        mask = table.masks[first // PAGE_SIZE]
+        for slot in range(PAGE_SIZE if mask else 0):
+            if mask >> slot & 1:
+                scores[first - start + slot] = f32(-math.inf)
+
+
+@jit
 def _score_keys(
-    pool: _Pool, table: Any, head: int, start: int, stop: int,
+    pool: _Pool, table: _Table, head: int, start: int, stop: int,
     queries: Matrix, scores: Matrix, rows: int,
 ) -> None:  # fmt: skip
     size = pool.key_width * PAGE_SIZE
     for first in range(start, stop, PAGE_SIZE):
-        page = advance(pool.keys, (table[first // PAGE_SIZE] * pool.heads + head) * size)
-        next_page = table[min(first + PAGE_SIZE, stop - 1) // PAGE_SIZE]
+        if _hides_all(table, first, first + 1):
+            continue
+        page = advance(pool.keys, (table.pages[first // PAGE_SIZE] * pool.heads + head) * size)
+        next_page = table.pages[min(first + PAGE_SIZE, stop - 1) // PAGE_SIZE]
         upcoming = advance(pool.keys, (next_page * pool.heads + head) * size)
         for slot in range(0, PAGE_SIZE, PANEL):
             out = Matrix(advance(scores.data, first - start + slot), scores.stride)
@@ -220,13 +260,15 @@ def _score_keys(
 
 @jit
 def _add_values(
-    pool: _Pool, table: Any, head: int, start: int, stop: int,
+    pool: _Pool, table: _Table, head: int, start: int, stop: int,
     weights: Matrix, sums: Matrix, rows: int,
 ) -> None:  # fmt: skip
     size = pool.value_stride * PAGE_SIZE
     for first in range(start, stop, PAGE_SIZE):
-        page = advance(pool.values, (table[first // PAGE_SIZE] * pool.heads + head) * size)
-        next_page = table[min(first + PAGE_SIZE, stop - 1) // PAGE_SIZE]
+        if _hides_all(table, first, first + 1):
+            continue
+        page = advance(pool.values, (table.pages[first // PAGE_SIZE] * pool.heads + head) * size)
+        next_page = table.pages[min(first + PAGE_SIZE, stop - 1) // PAGE_SIZE]
         upcoming = advance(pool.values, (next_page * pool.heads + head) * size)
         page_weights = Matrix(advance(weights.data, first - start), weights.stride)
         filled = min(PAGE_SIZE, stop - first)  # later slots hold whatever was there before
@@ -248,13 +290,15 @@ def _multiply(
 
 
 @jit
-def _exponentiate(scores: Any, count: int, peak: Any, softcap: float) -> tuple[Any, Any]:
+def _cap(scores: Any, count: int, cap: Any) -> None:
+    for i in range(count):
+        growth = exp(f32(2) * scores[i] / cap)
+        scores[i] = cap * (growth - f32(1)) / (growth + f32(1))
+
+
+@jit
+def _exponentiate(scores: Any, count: int, peak: Any) -> tuple[Any, Any]:
     """Replace each score with e**(score - peak), raising the peak first. Return it and the sum."""
-    if softcap:
-        cap = f32(softcap)
-        for i in range(count):
-            growth = exp(f32(2) * scores[i] / cap)
-            scores[i] = cap * (growth - f32(1)) / (growth + f32(1))
     for i in range(count):
         peak = larger(peak, scores[i])
     total = f32(0)

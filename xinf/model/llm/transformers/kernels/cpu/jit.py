@@ -47,6 +47,19 @@ def advance(_: Any, pointer: Any, count: Any) -> Any:
     return pointer(pointer, types.int64), emit
 
 
+def _pointer_to(element: Any) -> Callable[..., Any]:
+    def define(_: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(element)(types.int64), emit
+
+    return intrinsic(define)
+
+
+floats_at, ints_at = _pointer_to(types.float32), _pointer_to(types.int64)
+
+
 @intrinsic
 def is_null(_: Any, pointer: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:

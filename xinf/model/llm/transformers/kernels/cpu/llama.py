@@ -1,6 +1,7 @@
 """All the layers of a Llama-like model as one program, on the stock modules' own weights."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ from torch import Tensor
 
 from xinf.model.llm.transformers.kernels.cpu import attention
 from xinf.model.llm.transformers.kernels.cpu.linear import linear
+from xinf.model.llm.transformers.kernels.cpu.lora import AddLora, Sites
 from xinf.model.llm.transformers.kernels.cpu.program import Operation, Program, matrix
 from xinf.model.llm.transformers.kernels.cpu.rowwise import RmsNorm, Rotate, SiluGate
-from xinf.model.llm.transformers.kernels.paging import PackedBatch, Pages, Scoring
+from xinf.model.llm.transformers.kernels.paging import PackedBatch, Pages, Readout, Scoring
+from xinf.model.llm.transformers.row_edits import edited_rows
 from xinf.model.llm.transformers.vision.rows import ImageRows
 
 
@@ -18,6 +21,7 @@ class FusedLlama:
     def __init__(
         self, model: Any, pages: Mapping[int, Pages], windows: list[int | None], max_rows: int
     ) -> None:
+        self._model, self._pages, self._windows = model, pages, windows
         self._decoder, self._head = model.get_decoder(), model.get_output_embeddings()
         if (activation := self._decoder.config.hidden_act) != "silu":
             raise ValueError(f"the activation is {activation}, not silu")
@@ -35,48 +39,69 @@ class FusedLlama:
         self._cos, self._sin = buffers(attn.head_dim)
         heads, threads = self._heads(self._queries), torch.get_num_threads()
         self._scratch = attention.scratch_for(pages[0], heads, threads)
-        self._program = Program(
+        self._program = self._build(None)
+        self._sites = Sites()
+
+    def __call__(self, batch: PackedBatch) -> Readout:
+        rows, embed = batch.num_rows, self._decoder.embed_tokens
+        described = attention.describe(batch, min(torch.get_num_threads(), len(self._scratch)))
+        with edited_rows(self._model, batch, only=(embed, self._head)):
+            self._hidden[:rows] = embedded = embed(batch.tokens)
+            ImageRows(batch.chunks, batch.device).overwrite("inputs_embeds", self._hidden)
+            cos, sin = self._decoder.rotary_emb(embedded, batch.positions[None])
+            self._cos[:rows], self._sin[:rows] = cos[0], sin[0]
+            if any(chunk.adapter for chunk in batch.chunks):
+                self._adapted.run(described._replace(adapters=self._sites.tables(batch.chunks)))
+            else:
+                self._program.run(described)
+            hidden = self._decoder.norm(self._hidden[batch.logit_rows])
+            return Readout(self._head(hidden), hidden)
+
+    @cached_property
+    def _adapted(self) -> Program:
+        """It has more stages, which batches without an adapter need not wait for."""
+        return self._build(self._sites)
+
+    def _build(self, sites: Sites | None) -> Program:
+        return Program(
             *(
                 stage
                 for index, layer in enumerate(self._decoder.layers)
-                for stage in self._stages(layer, pages[index], windows[index])
+                for stage in self._stages(layer, self._pages[index], self._windows[index], sites)
             )
         )
 
-    def __call__(self, batch: PackedBatch) -> Tensor:
-        rows = batch.num_rows
-        self._hidden[:rows] = embedded = self._decoder.embed_tokens(batch.tokens)
-        ImageRows(batch.chunks, batch.device).overwrite("inputs_embeds", self._hidden)
-        cos, sin = self._decoder.rotary_emb(embedded, batch.positions[None])
-        self._cos[:rows], self._sin[:rows] = cos[0], sin[0]
-        parts = min(torch.get_num_threads(), len(self._scratch))
-        self._program.run(attention.describe(batch, parts))
-        logits: Tensor = self._head(self._decoder.norm(self._hidden[batch.logit_rows]))
-        return logits
-
-    def _stages(self, layer: Any, pages: Pages, window: int | None) -> Iterator[list[Operation]]:
+    def _stages(
+        self, layer: Any, pages: Pages, window: int | None, sites: Sites | None
+    ) -> Iterator[list[Operation]]:
         attn, mlp = layer.self_attn, layer.mlp
         hidden, normed, attended = self._hidden, self._normed, self._attended
         queries, keys, values = self._queries, self._keys, self._values
 
+        def project(x: Tensor, outputs: dict[Any, Tensor]) -> Iterator[list[Operation]]:
+            """Into each layer's output. The hidden state is added to, and others are replaced."""
+            layers = outputs.items()
+            yield [linear(x, m.weight.panels, m.bias, out, add=out is hidden) for m, out in layers]
+            if sites is not None:
+                yield [
+                    AddLora(matrix(x), matrix(out), x.shape[1], out.shape[1], sites.add(module))
+                    for module, out in layers
+                ]
+
         yield [_norm(layer.input_layernorm, hidden, normed)]
-        yield [
-            _linear(attn.q_proj, normed, queries),
-            _linear(attn.k_proj, normed, keys),
-            _linear(attn.v_proj, normed, values),
-        ]
+        yield from project(normed, {attn.q_proj: queries, attn.k_proj: keys, attn.v_proj: values})
         if hasattr(attn, "q_norm"):
             yield [_norm(attn.q_norm, queries, queries), _norm(attn.k_norm, keys, keys)]
         yield [self._rotate(queries), self._rotate(keys)]
         yield [attention.store(pages, keys, values)]
         scoring = Scoring(attn.scaling, window)
         yield [attention.attend(queries, pages, scoring, self._scratch, attended)]
-        yield [_linear(attn.o_proj, attended, hidden, add=True)]
+        yield from project(attended, {attn.o_proj: hidden})
 
         yield [_norm(layer.post_attention_layernorm, hidden, normed)]
-        yield [_linear(mlp.gate_proj, normed, self._gate), _linear(mlp.up_proj, normed, self._up)]
+        yield from project(normed, {mlp.gate_proj: self._gate, mlp.up_proj: self._up})
         yield [SiluGate(matrix(self._gate), matrix(self._up), self._up.shape[1])]
-        yield [_linear(mlp.down_proj, self._up, hidden, add=True)]
+        yield from project(self._up, {mlp.down_proj: hidden})
 
     def _rotate(self, x: Tensor) -> Operation:
         cos, sin = matrix(self._cos), matrix(self._sin)
@@ -84,10 +109,6 @@ class FusedLlama:
 
     def _heads(self, x: Tensor) -> int:
         return int(x.shape[1] // self._head_width)
-
-
-def _linear(module: Any, x: Tensor, out: Tensor, *, add: bool = False) -> Operation:
-    return linear(x, module.weight.panels, module.bias, out, add=add)
 
 
 def _norm(module: Any, x: Tensor, out: Tensor) -> Operation:

@@ -57,6 +57,8 @@ class Batch(NamedTuple):
     num_spans: int = 0
     spans: Ints = None
     page_tables: Ints = None
+    page_masks: Ints = None
+    adapters: Ints = None  # for each span, as in `Sites.tables`
 
 
 class _Run(NamedTuple):
