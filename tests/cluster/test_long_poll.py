@@ -10,6 +10,7 @@ from xinf.engine.request import SamplingParams
 from xinf.errors import UnavailableError, XinfError
 from xinf.model.llm.deltas import Delta, ScoredToken, Scores, Text
 from xinf.model.llm.generation import Ending, GenerationRequest
+from xinf.model.tasks import Task
 
 pytestmark = pytest.mark.anyio
 
@@ -117,3 +118,12 @@ async def test_requests_end_when_their_caller_stops_polling():
     assert await aborted.get() == "a"
     batch = await outbox.poll(0)
     assert (batch.deltas, batch.endings["a"].reason) == ({}, "error")
+
+
+async def test_a_task_that_is_aborted_before_it_is_sent_ends():
+    generation = Generation(Task())
+    aborting = asyncio.create_task(generation.abort())
+    async with asyncio.timeout(60):
+        await ReplicaLink(Wire()).admit(generation)
+    await aborting
+    assert (await generation.wait()).reason == "abort"

@@ -237,6 +237,8 @@ class ReplicaLink:
             if (task := self._unsent.popleft()).id in self._generations:
                 tasks.append(task)
                 size += task.num_bytes
+            else:  # it has ended already, and `admit` still waits
+                self._answer(task.id, None)
         return tasks
 
     def _keep_polling(self) -> None:
