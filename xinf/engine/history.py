@@ -106,9 +106,10 @@ def joined(ranges: Iterable[tuple[int, int]]) -> Ranges:
 def without(ranges: Ranges, removed: Ranges) -> Ranges:
     left = []
     for start, end in ranges:
-        for cut_start, cut_end in removed:
-            if cut_start < end and start < cut_end:
-                left.append((start, cut_start))
-                start = cut_end
+        first = bisect_right(removed, start, key=itemgetter(1))
+        last = bisect_left(removed, end, key=itemgetter(0))
+        for cut_start, cut_end in removed[first:last]:
+            left.append((start, cut_start))
+            start = cut_end
         left.append((start, end))
     return joined(left)
