@@ -183,7 +183,7 @@ class LanguageModel:
             return
         try:
             self._engine.submit(sequel)
-        except (OverloadedError, UnavailableError):
+        except (OverloadedError, UnavailableError, InvalidRequestError):  # or its adapter is gone
             return  # it reasons on, and its next token tries again
         self._engine.abort(choice.request.id)
         self._live[sequel.id] = self._live.pop(choice.request.id)
