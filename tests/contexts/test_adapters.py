@@ -133,3 +133,8 @@ def test_a_config_that_an_editor_saved_reads_the_same(base, engine, encoding, tm
 def test_a_launch_fails_with_the_reason_too(base, tmp_path):
     with pytest.raises(LaunchError, match=r"'sql' in .* cannot be used: its adapter_config"):
         load(base, device="cpu", adapters={"sql": str(tmp_path)})
+
+
+def test_a_path_in_an_unknown_users_home_is_refused(engine):
+    with pytest.raises(InvalidRequestError, match="a user who does not exist"):
+        engine.read_adapter("lora", "~no-such-user/lora")

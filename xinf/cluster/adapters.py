@@ -35,11 +35,11 @@ class Adapters:
 
     def split(self, model: str) -> tuple[str, str | None]:
         """Both may have colons. The longest uid wins."""
-        uid = model
-        while uid not in self._deployments and ":" in uid:
-            uid = uid.rpartition(":")[0]
-        is_suffixed = uid != model and uid in self._deployments
-        return (uid, model[len(uid) + 1 :]) if is_suffixed else (model, None)
+        if model in self._deployments:
+            return model, None
+        bases = (each.uid for each in self._deployments.all() if model.startswith(f"{each.uid}:"))
+        uid = max(bases, key=len, default=None)
+        return (model, None) if uid is None else (uid, model[len(uid) + 1 :])
 
     def path_of(self, uid: str, name: str | None) -> str | None:
         return None if name is None else self._deployments.find(uid).launch.adapters.get(name)

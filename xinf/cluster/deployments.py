@@ -71,6 +71,12 @@ class Deployments:
                 f"The uid {uid!r} is taken. Terminate that model, or choose another model_uid.",
                 param="model_uid",
             )
+        for base in self._by_uid.values():
+            if any(uid == f"{base.uid}:{name}" for name in base.launch.adapters):
+                raise ConflictError(
+                    f"{uid!r} names an adapter of {base.uid!r}. Choose another model_uid.",
+                    param="model_uid",
+                )
 
     def add(self, deployment: Deployment) -> None:
         self.check_free(deployment.uid)

@@ -67,7 +67,7 @@ class ReplicaConfig(Body):
 
 
 class Lora(Body):
-    lora_name: Annotated[str, Field(max_length=200)]
+    lora_name: Annotated[str, Field(min_length=1, max_length=200)]
     local_path: Name
 
     @field_validator("lora_name")

@@ -36,7 +36,7 @@ class _MisfitError(Exception):
 
 def read_adapter(model: Any, name: str, path: str) -> Adapter:
     try:
-        folder = Path(path).expanduser()
+        folder = _folder(path)
         config = _read_config(folder)
         pairs = _pairs(model, _read_tensors(folder))
         layers = dict(_low_rank(model, config, layer, **parts) for layer, parts in pairs.items())
@@ -47,6 +47,13 @@ def read_adapter(model: Any, name: str, path: str) -> Adapter:
             code="invalid_adapter",
         ) from None
     return Adapter(path, LoraWeights(layers))
+
+
+def _folder(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise _MisfitError("it is in the home of a user who does not exist") from None
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
