@@ -1,11 +1,14 @@
 """Contexts, adapters and the examples on a real server, with SmolLM2 and a small pool."""
 
+import json
 import os
 import re
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import openai
@@ -17,7 +20,7 @@ import xinf
 from tests.cli.commands import complaint, output
 from tests.contexts.conftest import ADMIN, POOL, QUOTA
 from tests.contexts.stock import Script, stock_model
-from tests.servers import wait_until
+from tests.servers import SMOL, wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples/contexts"
 STORY = (
@@ -130,6 +133,44 @@ def test_a_stream_that_is_dropped_leaves_a_context_that_works(client, stock):
     assert go_on(context, 3)["tokens"] == greedy(stock, prompt, 3)
 
 
+def post_and_wait_in_line(site, context, verb, body):
+    """The connection, once the server has read the request."""
+    connection = HTTPConnection("127.0.0.1", site.port, timeout=120)
+    headers = {"Authorization": f"Bearer {ADMIN}", "Content-Type": "application/json"}
+    connection.request("POST", f"/v1/contexts/{context.id}/{verb}", json.dumps(body), headers)
+    context.describe()
+    return closing(connection)
+
+
+def test_an_operation_whose_client_leaves_before_its_turn_is_skipped(site, client):
+    context = client.create_context("smol")
+    context.append("Once upon a time")
+    stream = go_on(context, POOL, stream=True, request_id="first")
+    for verb, body in (("generate", {"ignore_eos": True}), ("truncate", {"length": 1})):
+        with post_and_wait_in_line(site, context, verb, body):
+            pass
+    client.abort_request("smol", "first")
+    *_, last = stream
+    assert last["finish_reason"] == "abort"
+    assert context.mask()["length"] == last["length"]
+
+
+def test_deleting_ends_the_operation_under_way_and_those_that_wait(site, client):
+    context = client.create_context("smol")
+    context.append("Once upon a time")
+    stream = go_on(context, POOL, stream=True)
+    with post_and_wait_in_line(site, context, "append", {"text": "more"}) as waiting:
+        context.delete()
+        assert "gone: it was deleted" in json.load(waiting.getresponse())["detail"]
+    with pytest.raises(xinf.GoneError, match="it was deleted"):
+        list(stream)
+
+
+def test_a_fork_needs_no_body(site, client):
+    context = client.create_context("smol", idle_timeout=77)
+    assert site.post(f"/v1/contexts/{context.id}/fork").json()["idle_timeout"] == 77
+
+
 def test_idle_contexts_make_way_for_chat(site, client):
     contexts = [client.create_context("smol") for _ in range(3)]
     tops = [each.forward([n + 10] * 64, top_k=1) for n, each in enumerate(contexts)]
@@ -147,6 +188,7 @@ def test_idle_contexts_make_way_for_chat(site, client):
         ("append", {}, "text", "exactly one of"),
         ("append", {"tokens": [10**6]}, "tokens", "ids run from 0 to 49151"),
         ("append", {"tokens": [1] * POOL}, None, f"it can have {POOL}"),
+        ("append", {"text": "sentence " * 60_000}, "text", "Shorten it"),
         ("append", {"text": "a", "tools": []}, "tools", "it goes with messages"),
         ("forward", {"embeddings": [[1.0, 2.0]]}, "embeddings", "576 values"),
         ("forward", {"tokens": [1], "positions": [4]}, "positions", "no position 4 among 4"),
@@ -178,6 +220,7 @@ def test_a_context_is_its_keys_alone_and_counts_in_its_usage(site, client):
     with xinf.RESTfulClient(site.url, client.create_key("app")["secret"]) as app:
         with app.create_context("smol", name="notes") as own:
             own.append([5, 6, 7])
+            assert go_on(own, 2)["usage"]["prompt_tokens"] == 3
             assert app.get_context("notes").id == own.id
             assert client.list_contexts() == []
             for stranger in (own.id, "notes"):
@@ -188,7 +231,7 @@ def test_a_context_is_its_keys_alone_and_counts_in_its_usage(site, client):
             client.create_context("smol", name="notes")
         assert app.list_contexts() == []
     [key] = [each for each in client.list_keys() if each["name"] == "app"]
-    assert key["prompt_tokens"] == 3
+    assert (key["prompt_tokens"], key["completion_tokens"]) == (3, 2)
 
 
 def test_a_key_has_a_quota_which_forks_count_against(client):
@@ -259,6 +302,11 @@ def test_an_adapter_that_is_refused_is_not_listed(client, loras, tmp_path):
     with pytest.raises(xinf.ConflictError, match="already has an adapter named 'all'"):
         client.load_adapter("smol", "all", str(loras["attention"]))
     assert client.describe_model("smol")["adapters"] == {"all": str(loras["all"])}
+
+
+def test_a_model_cannot_take_an_adapters_name(client):
+    with pytest.raises(xinf.ConflictError, match="names an adapter of 'smol'"):
+        client.launch_model(SMOL, model_uid="smol:all")
 
 
 # The examples

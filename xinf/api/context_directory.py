@@ -20,7 +20,7 @@ from xinf.errors import (
     UnavailableError,
     XinfError,
 )
-from xinf.model.llm.contexts.operations import EXPIRED, GONE, LOST, Outcome, gone
+from xinf.model.llm.contexts.operations import DELETED, EXPIRED, GONE, LOST, Outcome, gone
 from xinf.protocol.contexts import ID_PREFIX, ContextDescription
 
 _GONE_KEPT = 1024  # for each key, so that they get a 410 and not a 404
@@ -38,7 +38,7 @@ class Record:
     idle_timeout: float
     latest: Outcome = Outcome(0, 0, (), ())  # noqa: RUF009 - it is immutable
     last_used: float = field(default_factory=time.monotonic)
-    loss: str | None = None  # as its replica worded it
+    loss: str | None = None  # the message of its 410
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def describe(self, outcome: Outcome | None = None) -> ContextDescription:
@@ -127,6 +127,7 @@ class ContextDirectory:
         record.last_used = time.monotonic()
 
     def remove(self, record: Record) -> None:
+        record.loss = record.loss or gone(DELETED).message  # for those that wait for their turn
         self._records[record.owner].pop(record.id, None)
 
     @asynccontextmanager
@@ -134,6 +135,8 @@ class ContextDirectory:
         """Operations on one context run in the order of their arrival."""
         with self.using(record):
             async with record.lock:
+                if loss := self.loss_of(record):
+                    raise loss
                 yield
 
     @contextmanager

@@ -1,5 +1,6 @@
 """KV contexts: sequences that stay in the engine, for programs that do their own decoding."""
 
+import asyncio
 from array import array
 from contextlib import suppress
 from dataclasses import replace
@@ -23,7 +24,7 @@ from xinf.model.llm.chat import Chat
 from xinf.model.llm.choice import finite
 from xinf.model.llm.contexts import operations
 from xinf.model.llm.contexts.operations import Embeddings, Operation, Outcome
-from xinf.model.llm.generation import GenerationRequest
+from xinf.model.llm.generation import Ending, GenerationRequest
 from xinf.protocol import contexts as wire
 from xinf.protocol.openai import ChatFields
 
@@ -81,7 +82,13 @@ async def append_to_context(
 ) -> wire.ContextWithTokens:
     record = _find(request, id)
     content = _chat(body) if body.messages else body.text or tuple(body.tokens or ())
-    return _with_tokens(record, await _run(request, record, operations.Append(record.id, content)))
+    try:
+        outcome = await _run(request, record, operations.Append(record.id, content))
+    except InvalidRequestError as error:
+        if error.param == "prompt":  # as the tokenizer calls any text
+            error.param = "messages" if body.messages else "text"
+        raise
+    return _with_tokens(record, outcome)
 
 
 @router.post("/{id}/generate", responses=REPLIES)
@@ -96,16 +103,16 @@ async def generate_in_context(id: str, body: wire.GenerateInContext, request: Re
     return _Continuation(record, asked, body.request_id)
 
 
-@router.post("/{id}/forward")
+@router.post("/{id}/forward", response_model=wire.Forwarded)
 @allow(Access.INFERENCE)
-async def forward_context(id: str, body: wire.ForwardContext, request: Request) -> wire.Forwarded:
+async def forward_context(id: str, body: wire.ForwardContext, request: Request) -> Response:
     record = _find(request, id)
     rows = tuple(array("f", row).tobytes() for row in body.embeddings)
     reading = Reading(tuple(body.positions), body.top_k, tuple(body.token_ids), body.hidden_state)
     append = operations.Append(record.id, Embeddings(rows) if rows else (*body.tokens,), reading)
     outcome = await _run(request, record, append)
-    outputs = [_output(*each) for each in outcome.predictions]
-    return wire.Forwarded(**dict(record.describe(outcome)), outputs=outputs)
+    reply = await asyncio.to_thread(_forwarded, record.describe(outcome), outcome)
+    return Response(reply, media_type="application/json")
 
 
 @router.post("/{id}/fork")
@@ -151,7 +158,13 @@ class _Continuation(GenerationResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with state_of(scope).contexts.turn(self._record):
-            await super().__call__(scope, receive, send)
+            # An abort that is sent now would overtake the request, and miss it.
+            if not await Request(scope, receive).is_disconnected():
+                await super().__call__(scope, receive, send)
+
+    def _owed(self, ending: Ending) -> Ending:
+        """The prompt was counted as it was appended."""
+        return replace(ending, prompt_tokens=0, cached_tokens=0)
 
 
 def _find(request: Request, id_or_name: str) -> Record:
@@ -183,6 +196,12 @@ def _chat(body: wire.AppendToContext) -> Chat:
 
 def _with_tokens(record: Record, outcome: Outcome) -> wire.ContextWithTokens:
     return wire.ContextWithTokens(**dict(record.describe(outcome)), tokens=list(outcome.tokens))
+
+
+def _forwarded(description: wire.ContextDescription, outcome: Outcome) -> str:
+    """One output at a time: a million objects at once would keep the collector busy for seconds."""
+    outputs = ",".join(_output(*each).model_dump_json() for each in outcome.predictions)
+    return f'{description.model_dump_json().removesuffix("}")},"outputs":[{outputs}]}}'
 
 
 def _output(position: int, found: Prediction) -> wire.PositionOutput:

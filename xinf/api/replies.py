@@ -118,7 +118,10 @@ class GenerationResponse(Response):
                 await JSONResponse(self._dialect.whole(deltas, ending))(scope, receive, send)
         finally:
             generation.close()
-            server.ledger.count(entry, ending, admission_seconds)
+            server.ledger.count(entry, self._owed(ending), admission_seconds)
+
+    def _owed(self, ending: Ending) -> Ending:
+        return ending
 
     async def _abort_on_disconnect(self, receive: Receive, gateway: Gateway) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -94,8 +94,11 @@ class GuardedRoute(APIRoute):
         handle = super().get_route_handler()
         if self.body_field is None:
             return handle
+        is_required = self.body_field.field_info.is_required()
 
         async def guarded(request: Request) -> Response:
+            if not (is_required or _has_body(request.headers)):
+                return await handle(request)
             return await handle(_ParsedRequest(request, await _read_body(request)))
 
         return guarded
@@ -116,6 +119,10 @@ class _ParsedRequest(Request):
         except ValueError as error:
             problem = str(error).replace("recursion limit exceeded", "nested over 200 levels deep")
             raise InvalidRequestError(f"body: not valid JSON: {problem}.", param="body") from None
+
+
+def _has_body(headers: Headers) -> bool:
+    return "transfer-encoding" in headers or int(headers.get("content-length", 0)) > 0
 
 
 async def _read_body(request: Request) -> bytes:

@@ -20,6 +20,7 @@ from xinf.model.llm.answer import Answer, Sink
 from xinf.model.llm.choice import Choice, finite
 from xinf.model.llm.contexts.context import Context
 from xinf.model.llm.contexts.operations import (
+    DELETED,
     EXPIRED,
     Append,
     Fork,
@@ -85,7 +86,7 @@ class ContextDesk:
 
     def delete(self, context_id: str) -> None:
         if slot := self._slots.pop(context_id, None):
-            self._end(slot, "it was deleted")
+            self._end(slot, DELETED)
             if slot.timer:
                 slot.timer.cancel()
 

@@ -10,6 +10,7 @@ from xinf.model.llm.chat import Chat
 from xinf.model.tasks import Task
 
 GONE = "context_gone"
+DELETED = "it was deleted"
 EXPIRED = "it was idle for longer than its idle_timeout"
 LOST = "the replica that held it has stopped"
 
