@@ -113,6 +113,7 @@ class Call:
     before: Context
     after: Context
     reading: Reading | None
+    sequence_id: int
 
 
 class Traffic:
@@ -194,7 +195,8 @@ class Traffic:
             history = context.history.with_embeddings([bytes([row]) for row in rows])
             after = Context(context.id, context.script.appended(-row for row in rows), history)
         else:
-            after = self._with_tokens(context, (self.stem * 9)[start : start + size])
+            tokens = (self.stem * 9)[start : start + size], self.draw.choices(range(3), k=size)
+            after = self._with_tokens(context, self.draw.choice(tokens))
         first = self.draw.choice([0, min(start, start + size - 1)])
         positions = self.draw.choices(range(first, start + size), k=self.draw.choice([0, 0, 1, 9]))
         self._submit(context, after, 0, Reading((*sorted({*positions}),)) if positions else None)
@@ -232,8 +234,8 @@ class Traffic:
     def _submit(self, before, after, max_tokens, reading=None):
         request = Request(next(self.ids), after.history.tokens, max_tokens=max_tokens)
         request = replace(request, context_id=after.id, history=after.history, reading=reading)
-        self.calls[request.id] = Call(before, after, reading)
         self.scheduler.add(request, adapter=after.script.adapter)
+        self.calls[request.id] = Call(before, after, reading, self.scheduler.waiting[-1].id)
 
     def _take(self, outputs):
         for output in outputs:
@@ -252,6 +254,8 @@ class Traffic:
                 expected = [call.after.script.kv[at] for at in call.reading.positions]
                 assert list(output.predictions) == expected
             if call.after.id is not None:
+                flying = {chunk.sequence_id for step in self.in_flight for chunk in step.chunks}
+                assert call.sequence_id not in flying, "its last output says that it is idle"
                 self._keep(call.after if is_whole else call.before)
 
     def _keep(self, context):
@@ -276,3 +280,21 @@ def test_any_order_of_events_gives_right_tokens_and_returns_every_page(seeds):
         *("length", "abort", "error", "preemptions", "full_flights"),
         *("copies", "kept_logits", "dropped_pages", "long_contexts"),
     }
+
+
+def test_a_fork_whose_copy_was_in_a_failed_step_is_rebuilt():
+    scheduler, model = make_scheduler(), IntegerModel(is_late=lambda: False)
+
+    def start(context_id, tokens, max_tokens):
+        fields = {"max_tokens": max_tokens, "context_id": context_id, "history": History(tokens)}
+        scheduler.add(Request(context_id, tokens, **fields))
+        return scheduler.schedule()
+
+    step = start("parent", (1, 2), 0)
+    scheduler.complete(step, model(step))
+    scheduler.parking.fork("parent", "fork")
+    step = start("fork", (1, 2), 1)
+    assert step.copies
+    scheduler.abort("fork")  # it has no chunk in flight, so it is parked at once
+    scheduler.fail(step, "out of luck")
+    assert [chunk.tokens for chunk in start("fork", (1, 2, 3), 1).chunks] == [(1, 2, 3)]
