@@ -166,6 +166,11 @@ def test_a_gguf_file_needs_no_engine_named(server):
             model = Launched(server, client, uid)
             assert model.describe()["model_engine"] == "llama.cpp"
             assert "Paris" in model.chat().choices[0].message.content
+        lora = {"lora_name": "a", "local_path": "/a"}
+        for route, body in (("contexts", {"model": uid}), (f"models/{uid}/adapters", lora)):
+            refusal = server.post(f"/v1/{route}", body)
+            assert refusal.status_code == 400
+            assert refusal.json()["error"]["code"] == "unsupported_operation"
     finally:
         server.delete(f"/v1/models/{uid}")
 
