@@ -17,6 +17,7 @@ from xinf.api import (
     cache,
     catalog,
     console,
+    contexts,
     joining,
     keys,
     models,
@@ -29,6 +30,7 @@ from xinf.api import (
     xinference,
 )
 from xinf.api.access import Access, allow, error_for
+from xinf.api.context_directory import ContextDirectory
 from xinf.api.dialects import anthropic, anthropic_reply, openai, responses
 from xinf.api.drain import Drain
 from xinf.api.guard import Guard
@@ -66,6 +68,7 @@ ROUTERS = (
     openai.router,
     responses.router,
     anthropic.router,
+    contexts.router,
     retrieval.router,
     audio.router,
     operations.router,
@@ -89,8 +92,9 @@ def create_app(gateway: Gateway, keyring: Keyring, drain: Drain, local_name: str
     app = _routed()
     guard = Guard(keyring, local_name)
     readiness = Readiness(gateway, drain, settings.stuck_seconds())
+    directory = ContextDirectory(gateway, settings.max_contexts())
     app.state.server = ServerState(
-        gateway, keyring, guard, Ledger(keyring), drain, readiness, ResponseStore()
+        gateway, keyring, guard, Ledger(keyring), drain, readiness, ResponseStore(), directory
     )
     return app
 

@@ -37,6 +37,9 @@ class Deployments:
                 logger.error("%s", error)
                 self._failures[uid] = None, error
 
+    def __contains__(self, uid: str) -> bool:
+        return uid in self._by_uid
+
     def all(self) -> list[Deployment]:
         return list(self._by_uid.values())
 
@@ -68,6 +71,12 @@ class Deployments:
                 f"The uid {uid!r} is taken. Terminate that model, or choose another model_uid.",
                 param="model_uid",
             )
+        for base in self._by_uid.values():
+            if any(uid == f"{base.uid}:{name}" for name in base.launch.adapters):
+                raise ConflictError(
+                    f"{uid!r} names an adapter of {base.uid!r}. Choose another model_uid.",
+                    param="model_uid",
+                )
 
     def add(self, deployment: Deployment) -> None:
         self.check_free(deployment.uid)
@@ -75,9 +84,11 @@ class Deployments:
         self._failures.pop(deployment.uid, None)
         self._admit(deployment)
 
-    def resize(self, deployment: Deployment, replica_count: int) -> None:
-        self._save(replace(deployment, replica_count=replica_count))
-        deployment.replica_count = replica_count
+    def amend(self, deployment: Deployment, **changes: Any) -> None:
+        """Change fields as a user has asked."""
+        self._save(replace(deployment, **changes))
+        for name, value in changes.items():
+            setattr(deployment, name, value)
 
     def update(self, deployment: Deployment, **changes: Any) -> None:
         """Change fields that are kept on disk, and that could be found out again."""
