@@ -189,6 +189,8 @@ class Controller:
         if len(deployment.ready) >= deployment.replica_count and deployment.info is None:
             deployment.last_loading = now
             self.deployments.update(deployment, info=deployment.ready[0].status.info)
+        elif deployment.has_other_files:
+            self.deployments.update(deployment, info=deployment.ready[0].status.info)
         elif deployment.is_idle(now):
             logger.info("%s has been idle, and goes to sleep.", deployment.uid)
             self.deployments.update(deployment, is_asleep=True)

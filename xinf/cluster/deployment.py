@@ -74,6 +74,12 @@ class Deployment:
         return str(self.refusal or (crash.error if crash else "")) or None
 
     @property
+    def has_other_files(self) -> bool:
+        """Whether its files had changed when its first replica was loaded again."""
+        loaded = self.ready[0].status.info if self.ready else None
+        return bool(self.info and loaded and loaded.fingerprint != self.info.fingerprint)
+
+    @property
     def replica_footprint(self) -> Footprint:
         """Of its next replica. A prompt that fitted once must fit every later replica."""
         assert self.footprint is not None

@@ -60,6 +60,7 @@ def describe_model(deployment: Deployment) -> ModelDescription:
         device=info.device,
         engine_reason=launch.choice.reason,
         engine_summary=info.summary,
+        fingerprint=info.fingerprint,
         state=deployment.state,
         error=deployment.problem,
         restarts=deployment.restarts.total,

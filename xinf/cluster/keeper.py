@@ -16,6 +16,7 @@ from xinf.cluster.replica import LoadOrder, Replica
 from xinf.cluster.state import Assignment, ReplicaStatus
 from xinf.errors import LaunchError, XinfError
 from xinf.model.download import fetch
+from xinf.model.fingerprint import fingerprint
 from xinf.model.info import ModelInfo
 from xinf.model.memory import Grant
 from xinf.model.trust import check_variables
@@ -77,6 +78,8 @@ class Keeper:
         assignment, launch = self.status.assignment, self._launch
         check_variables(launch.envs)
         folder = await fetch(launch.spec.source, on_progress)
+        what_runs = launch.spec, folder, launch.backend.name, launch.options
+        identity = await asyncio.to_thread(fingerprint, *what_runs)
         visible_devices = self._hardware.visible_devices(assignment.gpus)
         order = LoadOrder(launch, folder, settings.cache_dir(), self._grant(), visible_devices)
         wait = min(_HEARTBEAT_SECONDS, settings.freeze_seconds() / 4)
@@ -84,7 +87,7 @@ class Keeper:
         async with self._processes.spawn(self._log, launch.backend.preload, launch.envs) as process:
             self._update(pid=process.pid)
             address, replica = await self._processes.connect(process, assignment.replica_id)
-            info = await _load(process, replica, order, wait)
+            info = replace(await _load(process, replica, order, wait), fingerprint=identity)
             self._replica = replica
             self._update(stage="ready", address=address, info=info)
             logger.info("%s is ready on %s: %s", launch.uid, info.device, info.summary)

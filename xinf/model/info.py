@@ -14,6 +14,7 @@ class ModelInfo:
     summary: str
     adapters: tuple[str, ...] = ()
     dimensions: int | None = None  # of an embedder's vectors
+    fingerprint: str = ""  # which its worker adds
 
     @classmethod
     def of(cls, engine: EngineInfo, abilities: tuple[str, ...]) -> Self:

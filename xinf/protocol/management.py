@@ -259,6 +259,7 @@ class ModelDescription(Reply):
 
     device: str
     engine_reason: str = ""  # why this engine runs it
+    fingerprint: str = ""  # differs between launches that could answer differently
     engine_summary: str  # which runner and kernels are in use
     state: ModelState
     error: str | None  # why it has fewer ready replicas than it should
