@@ -76,6 +76,7 @@ def test_the_clients_and_their_handles_have_only_the_promised_methods(prefix):
         "query_engine_by_model_name",
         "register_model",
         "revoke_key",
+        "run_batch",
         "scale_model",
         "terminate_model",
         "unregister_model",

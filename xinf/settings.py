@@ -98,6 +98,14 @@ def eviction_drain_seconds() -> float:
     return _seconds("XINF_EVICTION_DRAIN_SECONDS", 600)
 
 
+def files_quota_bytes() -> int:
+    """How much one key's uploads and batch results may take on disk."""
+    value = os.environ.get("XINF_FILES_QUOTA_MIB") or "10240"
+    if not value.isdecimal():
+        raise XinfError(f"XINF_FILES_QUOTA_MIB should be a whole number of MiB, not {value!r}.")
+    return int(value) * 2**20
+
+
 def cluster_tls() -> tuple[str, str, str] | None:
     """The files of this host's certificate, its private key and the cluster's authority."""
     names = [f"XINF_CLUSTER_TLS_{part}" for part in ("CERT", "KEY", "CA")]

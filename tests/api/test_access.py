@@ -38,6 +38,15 @@ INFERENCE = {
     "GET /v1/models/{uid:path}",
     "POST /v1/chat/completions",
     "POST /v1/completions",
+    "DELETE /v1/files/{file_id}",
+    "GET /v1/batches",
+    "GET /v1/batches/{batch_id}",
+    "GET /v1/files",
+    "GET /v1/files/{file_id}",
+    "GET /v1/files/{file_id}/content",
+    "POST /v1/batches",
+    "POST /v1/batches/{batch_id}/cancel",
+    "POST /v1/files",
     "POST /v1/models/{uid:path}/requests/{request_id:path}/abort",
 }
 ROUTES = [f"{m} {route.path}" for r in ROUTERS for route in r.routes for m in route.methods]

@@ -22,6 +22,7 @@ from xinf.api import (
     xinference,
 )
 from xinf.api.access import Access, allow, error_for
+from xinf.api.batches import routes as batches
 from xinf.api.dialects import anthropic, anthropic_reply, openai, responses
 from xinf.api.drain import Drain
 from xinf.api.guard import Guard
@@ -60,6 +61,7 @@ ROUTERS = (
     anthropic.router,
     retrieval.router,
     audio.router,
+    batches.router,
     operations.router,
     xinference.router,
     keys.router,

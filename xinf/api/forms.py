@@ -1,5 +1,7 @@
 """Reads a multipart form by the rules of a JSON body: within a limit, and with nothing ignored."""
 
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -23,20 +25,33 @@ def takes_form(form: type[Body]) -> dict[str, Any]:
 
 
 async def read_form(request: Request, form: type[Form]) -> Form:
+    async with form_parts(request, body_chunks(request)) as parts:
+        return validated(form, await _fields(parts))
+
+
+@asynccontextmanager
+async def form_parts(
+    request: Request, chunks: AsyncGenerator[bytes, None]
+) -> AsyncIterator[FormData]:
+    """A file of over 1 MiB waits on disk, in the system's temporary folder."""
     if request.headers.get("content-type", "").split(";")[0].strip().lower() != _MULTIPART:
         raise InvalidRequestError(f"Send the body as {_MULTIPART}, as `curl -F` does.")
-    chunks = body_chunks(request)
     parser = MultiPartParser(request.headers, chunks, max_files=MAX_FIELDS, max_fields=MAX_FIELDS)
     try:
         parts = await parser.parse()
     except (MultiPartException, ValueError) as error:
         raise InvalidRequestError(f"body: not a valid form: {error}", param="body") from None
     try:
-        return form.model_validate(await _fields(parts))
-    except ValidationError as error:
-        raise explain(error.errors()[0]) from None
+        yield parts
     finally:
         await parts.close()
+
+
+def validated(form: type[Form], fields: dict[str, Any]) -> Form:
+    try:
+        return form.model_validate(fields)
+    except ValidationError as error:
+        raise explain(error.errors()[0]) from None
 
 
 async def _fields(parts: FormData) -> dict[str, Any]:

@@ -29,7 +29,17 @@ class Guard:
             return ANYONE
         if access in (Access.OPEN, Access.CLUSTER):
             return None
-        caller = self._identify(headers)
+        return self._authorized(self._identify(headers), access)
+
+    def readmit(self, name: str | None, access: Access) -> Caller:
+        """For work that the key of this name left with the server. `None` is for no key."""
+        caller = None if name is None else self._keyring.find(name)
+        if caller is None and (name is not None or self.needs_key):
+            problem = f"The key {name!r} is revoked." if name else "The server now needs a key."
+            raise AuthenticationError(problem, code="invalid_api_key")
+        return self._authorized(caller or ANYONE, access)
+
+    def _authorized(self, caller: Caller, access: Access) -> Caller:
         if access is Access.ADMIN and caller.role != "admin":
             raise PermissionDeniedError(
                 f"This needs an admin key, and {caller.name!r} is an {caller.role} key.",

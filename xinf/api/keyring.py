@@ -61,6 +61,10 @@ class Keyring:
                 found = caller
         return found
 
+    def find(self, name: str) -> Caller | None:
+        """The key of this name as it is now, unless it is revoked."""
+        return next((each for each in self._current().values() if each and each.name == name), None)
+
     def create(self, request: KeyRequest) -> NewKey:
         if request.name == OPERATOR.name:
             raise ConflictError(f"{request.name} is reserved. Choose another name.", param="name")

@@ -24,6 +24,7 @@ from xinf.errors import InvalidRequestError, RequestTooLargeError
 
 MAX_BODY_BYTES = 8 * 2**20  # unless a route has a `body_limit`
 _MAX_VALUES = 2**19  # in JSON that is larger
+ON_BEHALF_OF = "xinf.key"  # in the scope of a request that the server makes itself: a key's name
 
 _Endpoint = TypeVar("_Endpoint", bound=Callable[..., Any])
 _body_limits: dict[Callable[..., Any], int] = {}
@@ -78,7 +79,10 @@ class GuardedRoute(APIRoute):
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         server, access = state_of(scope), access_of(self.endpoint)
-        scope["user"] = server.guard.admit(Headers(scope=scope), access)
+        if ON_BEHALF_OF in scope:
+            scope["user"] = server.guard.readmit(scope[ON_BEHALF_OF], access)
+        else:
+            scope["user"] = server.guard.admit(Headers(scope=scope), access)
         # Work comes in a body. Without one, a request only reads or ends something.
         brings_work = self.body_field is not None or "requestBody" in (self.openapi_extra or {})
         if brings_work:

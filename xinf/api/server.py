@@ -49,6 +49,7 @@ async def _serve(
     stack: "StackRequest | None",
 ) -> None:
     from xinf.api.app import create_app
+    from xinf.api.batches.desk import running_batches
     from xinf.api.stack import stacks
     from xinf.cluster.actors import local_cluster
 
@@ -60,8 +61,10 @@ async def _serve(
         cluster.callback(gateway.end_all, UnavailableError("The server was stopped."))
         cluster.callback(asyncio.create_task(_keep_saving_usage(keyring)).cancel)
         cluster.enter_context(stacks(gateway.supervisor, stack))
+        app = create_app(gateway, keyring, drain, host.lower() if _is_loopback(address) else None)
+        await cluster.enter_async_context(running_batches(app))
         config = uvicorn.Config(
-            create_app(gateway, keyring, drain, host.lower() if _is_loopback(address) else None),
+            app,
             log_config=None,
             access_log=False,
             lifespan="off",

@@ -5,6 +5,7 @@ import sys
 import click
 
 from xinf.cli import terminal
+from xinf.cli.batch import batch
 from xinf.cli.cache import cached, remove_cache
 from xinf.cli.engines import engines
 from xinf.cli.estimate import cal_model_mem
@@ -48,6 +49,7 @@ INTERRUPTED = 130  # what a shell reports for a command that Ctrl-C ended
         chat,
         generate,
         run,
+        batch,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -1,7 +1,9 @@
 """The client for asyncio, and its handles."""
 
+from collections.abc import Callable, Mapping
+from os import PathLike
 from types import MappingProxyType
-from typing import Self
+from typing import Any, Self
 
 from xinf.client.async_transport import AsyncTransport
 from xinf.client.handles import (
@@ -53,6 +55,23 @@ class AsyncRESTfulClient(Awaiting, ServerOperations):
             "audio2text": AsyncRESTfulAudioModelHandle,
         }
     )
+
+    async def run_batch(
+        self,
+        input_path: str | PathLike[str],
+        output_path: str | PathLike[str],
+        model_uid: str | None = None,
+        generate_config: Mapping[str, Any] | None = None,
+        *,
+        concurrency: int = 32,
+        overwrite: bool = False,
+        on_progress: Callable[[dict[str, Any]], object] | None = None,
+    ) -> dict[str, Any]:
+        """As `RESTfulClient.run_batch`. Cancelling it keeps the rows that are done."""
+        from xinf.client import batch
+
+        job = input_path, output_path, model_uid, generate_config, concurrency, overwrite
+        return await batch.run(self.base_url, self._credential, *job, on_progress)
 
     async def close(self) -> None:
         """Close the connections, which this client's handles share."""

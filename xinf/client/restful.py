@@ -1,7 +1,9 @@
 """The blocking client and its handles."""
 
+from collections.abc import Callable, Mapping
+from os import PathLike
 from types import MappingProxyType
-from typing import Self
+from typing import Any, Self
 
 from xinf.client.handles import (
     AudioOperations,
@@ -56,6 +58,26 @@ class RESTfulClient(Blocking, ServerOperations):
             "audio2text": RESTfulAudioModelHandle,
         }
     )
+
+    def run_batch(
+        self,
+        input_path: str | PathLike[str],
+        output_path: str | PathLike[str],
+        model_uid: str | None = None,
+        generate_config: Mapping[str, Any] | None = None,
+        *,
+        concurrency: int = 32,
+        overwrite: bool = False,
+        on_progress: Callable[[dict[str, Any]], object] | None = None,
+    ) -> dict[str, Any]:
+        """Answer the rows of a JSONL file that `output_path` lacks, and return a summary.
+
+        `model_uid` and `generate_config` hold for rows that do not have their own.
+        """
+        from xinf.client import batch
+
+        job = input_path, output_path, model_uid, generate_config, concurrency, overwrite
+        return batch.wait_for(batch.run(self.base_url, self._credential, *job, on_progress))
 
     def close(self) -> None:
         """Close the idle connections, which this client's handles share."""

@@ -1,0 +1,1 @@
+"""OpenAI's files and batches, kept in the server's home and run by `xinf.batch`."""
