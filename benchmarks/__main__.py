@@ -8,11 +8,11 @@ from functools import partial
 
 import click
 
-from benchmarks import embeddings
+from benchmarks import batch, embeddings
 from benchmarks.cluster import measure_cluster
 from benchmarks.loadgen import WORKLOADS
 from benchmarks.measurements import Metric, measure
-from benchmarks.report import report
+from benchmarks.report import growth_report, report
 from benchmarks.servers import SERVERS, Server, Setup, Xinf
 
 Figures = Iterator[tuple[Metric, float]]
@@ -25,7 +25,8 @@ Figures = Iterator[tuple[Metric, float]]
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub id.")
 @click.option("--launch-flags", default="", help="Further flags for the built-in engine, quoted.")
 @click.option("--throughput-only", is_flag=True, help="Run the workloads and nothing else.")
-@click.option("--only", type=click.Choice(["llm", "embeddings"]), help="One kind of model.")
+@click.option("--only", type=click.Choice(["llm", "embeddings", "batch"]), help="One part.")
+@click.option("--batch-rows", default=10_000, type=click.IntRange(1), help="Of the smaller job.")
 def main(
     servers: tuple[str, ...],
     workloads: tuple[str, ...],
@@ -34,24 +35,28 @@ def main(
     launch_flags: str,
     throughput_only: bool,
     only: str | None,
+    batch_rows: int,
 ) -> None:
     """Measure xinf and its peers. -s and -w can be repeated; the default is all of them.
 
     -s, -w and --throughput-only choose among the measurements of the LLM, and imply --only llm.
     """
     is_narrowed = bool(servers or workloads or throughput_only)
-    if only == "embeddings" and is_narrowed:
-        raise click.UsageError("-s, -w and --throughput-only do not apply to embeddings.")
-    if only != "embeddings":
+    if only not in (None, "llm") and is_narrowed:
+        raise click.UsageError(f"-s, -w and --throughput-only do not apply to {only}.")
+    if only in (None, "llm"):
         setup = Setup(model, tuple(shlex.split(launch_flags)))
         measure_llm = partial(_measure_llm, workloads or tuple(WORKLOADS), throughput_only)
         rounds = {name: partial(measure_llm, SERVERS[name](setup)) for name in servers or SERVERS}
         click.echo(report(_medians(rounds, repeats), setup, repeats))
-    if only != "llm" and not is_narrowed:
+    if only in (None, "embeddings") and not is_narrowed:
         embedder = embeddings.EmbeddingXinf()
         rounds = {"xinf": embeddings.measure_served, "encode": embeddings.measure_unbatched}
         medians = _medians(rounds, repeats)
         click.echo(report(medians, embedder.setup, repeats, embedder.context_length))
+    if only in (None, "batch") and not is_narrowed:
+        rounds = {f"{n:,} rows": partial(batch.measure, n) for n in (batch_rows, 10 * batch_rows)}
+        click.echo(growth_report("xinf batch", _medians(rounds, repeats), repeats))
 
 
 def _measure_llm(workloads: tuple[str, ...], throughput_only: bool, server: Server) -> Figures:

@@ -30,9 +30,22 @@ def report(
         ]
         rows.append([metric.name, *values, *ratios])
     model = " ".join([setup.model, *setup.launch_flags])
+    return _titled(f"{model}, context {context_length}", repeats, rows)
+
+
+def growth_report(subject: str, results: dict[str, dict[Metric, float]], repeats: int) -> str:
+    """One thing at two sizes, the smaller first."""
+    small, large = results.values()
+    rows = [
+        [m.name, m.format(small[m]), m.format(large[m]), f"{large[m] / small[m]:.2f}x"]
+        for m in small
+    ]
+    return _titled(subject, repeats, [["", *results, "Ratio"], *rows])
+
+
+def _titled(subject: str, repeats: int, rows: list[list[str]]) -> str:
     runs = "one run" if repeats == 1 else f"median of {repeats} runs"
-    machine = f"{available_cores()} cores of {_cpu_name()}"
-    return f"\n{model}, context {context_length}, {machine}, {runs}\n\n{_markdown(rows)}"
+    return f"\n{subject}, {available_cores()} cores of {_cpu_name()}, {runs}\n\n{_markdown(rows)}"
 
 
 def _markdown(rows: list[list[str]]) -> str:
