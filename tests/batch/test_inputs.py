@@ -146,7 +146,7 @@ def test_the_input_may_be_a_pipe_and_the_output_a_link(faulty, source, out):
 
 def test_the_rows_are_never_all_in_memory(faulty, source, out):
     faulty.run(write(source, ROWS), out)  # for its imports
-    write(source, (talk(str(n), metadata={"padding": "x" * 200_000}) for n in range(100)))
+    write(source, (talk(str(n), metadata={"padding": "x" * 150_000}) for n in range(100)))
     tracemalloc.start()
     try:
         for asked in (100, 0):

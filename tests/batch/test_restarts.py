@@ -10,12 +10,12 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from tests.api.scripted import ANSWER, write_scripted_model
 from tests.batch.batches import ended, ids_in, rows_in, sdk_for, submit, upload, wait_for_rows
-from tests.batch.rows import SAMPLES, journal_of, journalled, read, replies, request, talk, write
+from tests.batch.rows import SAMPLES, journal_of, journalled, read, request, write
 from tests.cli.commands import XINF, complaint, output
-from tests.servers import SMOL, Server, Worker, free_port, wait_until
-from xinf import RESTfulClient
+from tests.servers import GPT2, SMOL, Server, Worker, free_port, wait_until
+from xinf import RESTfulClient, XinfError
+from xinf.api.batches.files import Files
 
 ADMIN = "the operator's own secret"
 URL = "/v1/completions"
@@ -66,15 +66,20 @@ def test_files_and_a_batch_of_format_1_are_opened_and_expire(site):
     assert len(list(site.home.glob("files/*"))) == 2 * 3
 
 
-@pytest.mark.parametrize("folder", ["files", "batches"])
-def test_a_newer_format_is_refused_and_left_alone(tmp_path, monkeypatch, folder):
+def test_a_newer_format_is_refused_and_left_alone(tmp_path, monkeypatch):
+    def make_newer(folder):
+        record = min(home.glob(f"{folder}/*.json"))
+        record.write_text(record.read_text().replace('"format":1', '"format":2'))
+        return record
+
     home = shutil.copytree(SAMPLES / "home-1", tmp_path / "home")
-    record = min(home.glob(f"{folder}/*.json"))
-    record.write_text(newer := record.read_text().replace('"format":1', '"format":2'))
     monkeypatch.setenv("XINF_HOME", str(home))
-    refusal = complaint("supervisor", "--port", free_port(), timeout=120)
-    assert f"{record} has format 2" in refusal
-    assert record.read_text() == newer
+    batch = make_newer("batches")
+    assert f"{batch} has format 2" in complaint("supervisor", "--port", free_port(), timeout=120)
+    file = make_newer("files")
+    with pytest.raises(XinfError, match=f"{file} has format 2"):
+        Files(file.parent, QUOTA)
+    assert all('"format":2' in record.read_text() for record in (batch, file))
 
 
 def test_a_key_reaches_only_its_own_and_is_charged_for_its_batches(site, as_key):
@@ -104,7 +109,7 @@ def test_uploads_and_results_count_against_a_keys_quota(site, as_key):
     sdk = as_key("hoarder")
     big = upload(sdk, bytes(QUOTA - 5000))
     for size in (5001, 2 * QUOTA):
-        with pytest.raises(openai.APIStatusError, match="quota_exceeded"):
+        with pytest.raises(openai.APIStatusError, match=f"413.*its quota is {QUOTA}"):
             upload(sdk, bytes(size))
     upload(as_key("neighbour"), bytes(5001))
 
@@ -121,12 +126,13 @@ def test_kill_9_of_the_server_recomputes_no_journalled_row(site, as_key, source,
     print("seed", seed := random.randrange(2**32))
     chance, rows = random.Random(seed), counting(80, max_tokens=2)
     sdk, doomed = as_key("patient"), as_key("doomed")
-    batch_id = submit(sdk, rows, URL).id
-    journals, kept = [site.home / "batches" / f"{batch_id}.journal", journal_of(out)], [[], []]
     flags = ["-o", out, "-e", site.url, "-ak", sdk.api_key, "--concurrency", "4"]
     with subprocess.Popen([*XINF, "batch", write(source, rows), *flags]) as job:
         try:
-            wait_until(lambda: all(map(journalled, journals)), "both have begun")
+            wait_until(lambda: journalled(journal_of(out)) or out.exists(), "the job has begun")
+            batch_id, kept = submit(sdk, rows, URL).id, [[], []]
+            journals = site.home / "batches" / f"{batch_id}.journal", journal_of(out)
+            wait_for_rows(sdk, batch_id, 1)
             for kill in range(3):
                 if kill == 2:
                     doomed_id = submit(doomed, counting(1, max_tokens=500, ignore_eos=True), URL).id
@@ -155,10 +161,10 @@ def test_kill_9_of_the_server_recomputes_no_journalled_row(site, as_key, source,
     assert not any(sdk.api_key.encode() in path.read_bytes() for path in stored)
 
 
-def test_other_weights_under_the_same_uid_reuse_nothing(site, as_key, source, out, tmp_path):
+def test_other_weights_under_the_same_uid_reuse_nothing(site, as_key, source, out):
     sdk = as_key("switcher")
     with RESTfulClient(site.url, sdk.api_key) as client:
-        client.run_batch(write(source, [talk("2 + 2?")]), out, "m", {"max_tokens": 3})
+        client.run_batch(write(source, counting(1)), out)
         rows = [*counting(1), request("endless", URL, model="m", prompt="a", ignore_eos=True)]
         batch_id = submit(sdk, rows, URL).id
         wait_for_rows(sdk, batch_id, 1)
@@ -167,6 +173,5 @@ def test_other_weights_under_the_same_uid_reuse_nothing(site, as_key, source, ou
         assert (batch.status, batch.errors.data[0].code) == ("failed", "model_not_found")
         assert ids_in(sdk, batch.output_file_id) == ["0"]
 
-        site.launch(write_scripted_model(tmp_path / "model"), model_uid="m")
-        assert client.run_batch(source, out, "m", {"max_tokens": 3})["reused"] == 0
-    assert replies(out) == [ANSWER]
+        site.launch(GPT2, model_uid="m", context_length=512)
+        assert client.run_batch(source, out).items() >= {"succeeded": 1, "reused": 0}.items()

@@ -44,7 +44,7 @@ def test_the_command_answers_each_row_in_its_own_format(smol, encoders, sdk, sou
     assert talked.items() >= (rows[0] | {"messages": [*rows[0]["messages"], reply]}).items()
     assert chatted["choices"][0]["message"]["content"] == answer(sdk, "Name a city.")
     assert counted["choices"][0]["text"] == " 5, 6, 7,"
-    vector = sdk.embeddings.create(model="mini", input="A puffin").data[0].embedding
+    vector = smol.post("/v1/embeddings", rows[3]["body"]).json()["data"][0]["embedding"]
     assert embedded["data"][0]["embedding"] == pytest.approx(vector, abs=1e-5)
     prompt_tokens = sum(each["usage"]["prompt_tokens"] for each in (talked, *bodies))
     assert f"Tokens: {prompt_tokens} prompt, 17 completion." in summary

@@ -17,7 +17,7 @@ from xinf.errors import ConflictError, XinfError
 
 @dataclass(slots=True)
 class Progress:
-    total: int
+    total: int = 0
     succeeded: int = 0
     failed: int = 0
     reused: int = 0  # of those two, the results of earlier runs
@@ -35,7 +35,7 @@ class Job:
         service: Service,
         on_change: Callable[[Progress], object],
     ) -> None:
-        self.progress = Progress(rows.count)
+        self.progress = Progress()
         self.identities: Mapping[str, str] = {}  # by uid
         self.latencies = array("d")  # of the rows that succeeded in this run
         self._rows = rows
@@ -53,6 +53,7 @@ class Job:
 
     async def plan(self) -> list[Stored]:
         """Count what is done. Returns the recalled results that no row asks for any more."""
+        self.progress.total = self._rows.count
         recalled, self._results = self._results, {}
         async for _, key in paced(self._keyed() if recalled else ()):
             if stored := recalled.pop(key, None):

@@ -167,7 +167,7 @@ class Run:
         async with self._saving:
             if not self._is_cancelled.is_set():
                 began = {"status": "in_progress", "in_progress_at": int(time.time())}
-                fields = began | _counted(job.progress) | {"model": None if others else uid}
+                fields = began | _counted(Progress(rows.count)) | {"model": None if others else uid}
                 await self._save(fields, identities=dict(job.identities))
 
     async def _until_stopped(self, step: Callable[[], Coroutine[Any, Any, None]]) -> None:
