@@ -11,8 +11,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import uvicorn
 
 from benchmarks.measurements import Metric
@@ -48,14 +50,16 @@ def measure(num_rows: int) -> Iterator[tuple[Metric, float]]:
 
 
 def _run(command: list[str]) -> tuple[float, int]:
-    started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    """Memory is sampled, since the system's own peak starts from that of the parent."""
+    started, peak_bytes = time.perf_counter(), 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak_bytes = max(peak_bytes, process.memory_info().rss)
+            time.sleep(0.02)
+    if process.returncode:
         raise RuntimeError(f"{' '.join(command)} failed")
-    return time.perf_counter() - started, usage.ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    return time.perf_counter() - started, peak_bytes
 
 
 async def _answer(scope, receive, send) -> None:
