@@ -78,12 +78,12 @@ class Keeper:
         assignment, launch = self.status.assignment, self._launch
         check_variables(launch.envs)
         folder = await fetch(launch.spec.source, on_progress)
-        what_runs = launch.spec, folder, launch.backend.name, launch.options
-        identity = await asyncio.to_thread(fingerprint, *what_runs)
         visible_devices = self._hardware.visible_devices(assignment.gpus)
         order = LoadOrder(launch, folder, settings.cache_dir(), self._grant(), visible_devices)
         wait = min(_HEARTBEAT_SECONDS, settings.freeze_seconds() / 4)
         self._update(stage="loading")
+        what_runs = launch.spec, folder, launch.backend.name, launch.options
+        identity = await asyncio.to_thread(fingerprint, *what_runs)
         async with self._processes.spawn(self._log, launch.backend.preload, launch.envs) as process:
             self._update(pid=process.pid)
             address, replica = await self._processes.connect(process, assignment.replica_id)
