@@ -8,11 +8,11 @@ from functools import partial
 
 import click
 
-from benchmarks import embeddings
+from benchmarks import batch, embeddings
 from benchmarks.cluster import measure_cluster
 from benchmarks.loadgen import WORKLOADS
 from benchmarks.measurements import Metric, measure
-from benchmarks.report import report
+from benchmarks.report import growth_report, report
 from benchmarks.servers import SERVERS, Server, Setup, Xinf
 
 Figures = Iterator[tuple[Metric, float]]
@@ -27,7 +27,10 @@ FEATURES: dict[str, Callable[[Xinf], Figures]] = {"contexts": measure_contexts}
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub id.")
 @click.option("--launch-flags", default="", help="Further flags for the built-in engine, quoted.")
 @click.option("--throughput-only", is_flag=True, help="Run the workloads and nothing else.")
-@click.option("--only", type=click.Choice(["llm", *FEATURES, "embeddings"]), help="One table.")
+@click.option(
+    "--only", type=click.Choice(["llm", *FEATURES, "embeddings", "batch"]), help="One part."
+)
+@click.option("--batch-rows", default=10_000, type=click.IntRange(1), help="Of the smaller job.")
 def main(
     servers: tuple[str, ...],
     workloads: tuple[str, ...],
@@ -36,6 +39,7 @@ def main(
     launch_flags: str,
     throughput_only: bool,
     only: str | None,
+    batch_rows: int,
 ) -> None:
     """Measure xinf and its peers. -s and -w can be repeated; the default is all of them.
 
@@ -59,6 +63,9 @@ def main(
         rounds = {"xinf": embeddings.measure_served, "encode": embeddings.measure_unbatched}
         medians = _medians(rounds, repeats)
         click.echo(report(medians, embedder.setup, repeats, embedder.context_length))
+    if only in (None, "batch"):
+        rounds = {f"{n:,} rows": partial(batch.measure, n) for n in (batch_rows, 10 * batch_rows)}
+        click.echo(growth_report("xinf batch", _medians(rounds, repeats), repeats))
 
 
 def _measure_llm(workloads: tuple[str, ...], throughput_only: bool, server: Server) -> Figures:

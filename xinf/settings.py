@@ -100,10 +100,12 @@ def eviction_drain_seconds() -> float:
 
 def max_contexts() -> int:
     """How many KV contexts one key may have at a time."""
-    value = os.environ.get("XINF_MAX_CONTEXTS") or "256"
-    if not value.isdecimal():
-        raise XinfError(f"XINF_MAX_CONTEXTS should be a whole number, not {value!r}.")
-    return int(value)
+    return _count("XINF_MAX_CONTEXTS", 256)
+
+
+def files_quota_bytes() -> int:
+    """How much one key's uploads and batch results may take on disk."""
+    return _count("XINF_FILES_QUOTA_MIB", 10240) * 2**20
 
 
 def cluster_tls() -> tuple[str, str, str] | None:
@@ -132,6 +134,12 @@ def download_hub() -> str:
             f"XINF_DOWNLOAD_HUB should be huggingface, modelscope or openmind_hub, not {hub!r}."
         )
     return hub
+
+
+def _count(variable: str, default: int) -> int:
+    if not (value := os.environ.get(variable) or str(default)).isdecimal():
+        raise XinfError(f"{variable} should be a whole number, not {value!r}.")
+    return int(value)
 
 
 def _seconds(variable: str, default: float) -> float:

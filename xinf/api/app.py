@@ -30,6 +30,7 @@ from xinf.api import (
     xinference,
 )
 from xinf.api.access import Access, allow, error_for
+from xinf.api.batches import routes as batches
 from xinf.api.context_directory import ContextDirectory
 from xinf.api.dialects import anthropic, anthropic_reply, openai, responses
 from xinf.api.drain import Drain
@@ -71,6 +72,7 @@ ROUTERS = (
     contexts.router,
     retrieval.router,
     audio.router,
+    batches.router,
     operations.router,
     xinference.router,
     keys.router,

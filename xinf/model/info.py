@@ -13,6 +13,7 @@ class ModelInfo:
     device: str
     summary: str
     dimensions: int | None = None  # of an embedder's vectors
+    fingerprint: str = ""  # which its worker adds
 
     @classmethod
     def of(cls, engine: EngineInfo, abilities: tuple[str, ...]) -> Self:
