@@ -10,6 +10,7 @@ import click
 
 from benchmarks import batch, embeddings
 from benchmarks.cluster import measure_cluster
+from benchmarks.contexts import measure_contexts
 from benchmarks.loadgen import WORKLOADS
 from benchmarks.measurements import Metric, measure
 from benchmarks.report import growth_report, report
