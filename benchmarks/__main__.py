@@ -10,14 +10,19 @@ import click
 
 from benchmarks import embeddings
 from benchmarks.cluster import measure_cluster
+from benchmarks.contexts import measure_contexts
 from benchmarks.loadgen import WORKLOADS
 from benchmarks.measurements import Metric, measure
 from benchmarks.report import report
 from benchmarks.servers import SERVERS, Server, Setup, Xinf
+from benchmarks.shards import measure_shards
 
 Figures = Iterator[tuple[Metric, float]]
 
-FEATURES: dict[str, Callable[[Xinf], Figures]] = {"contexts": measure_contexts}
+FEATURES: dict[str, Callable[[Xinf], Figures]] = {
+    "contexts": measure_contexts,
+    "shards": measure_shards,
+}
 
 
 @click.command(context_settings={"show_default": True})

@@ -37,6 +37,8 @@ class Hub(ThreadingHTTPServer):
         self.transfers = []  # each file that was sent, and the byte at which it began
         self.trickle = False  # after the first 32 MiB of a file, send next to nothing
         self.hang_up_at = None  # once, after this many bytes of a file
+        self.has_ranges = True  # with an end, and not only from a byte on
+        self.range_bytes = 0
         self.open_transfers = 0
         self._digests = {}
 
@@ -88,8 +90,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_file(self, name, size):
         hub = self.server
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")[0])
+        first, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")
+        start = int(first)
         headers = {"X-Repo-Commit": COMMIT, "ETag": hub.digest(name)}
+        if last and hub.has_ranges:
+            with hub.files[name].open("rb") as source:
+                source.seek(start)
+                self._reply(206, headers, source.read(int(last) + 1 - start))
+            hub.range_bytes += int(last) + 1 - start
+            return
+        start = 0 if last else start
         if start:
             headers["Content-Range"] = f"bytes {start}-{size - 1}/{size}"
         self._reply(206 if start else 200, headers | {"Content-Length": size - start})

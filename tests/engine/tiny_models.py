@@ -42,6 +42,8 @@ FAMILIES = {
         PACKED,
         _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
     ),
+    "mixtral": (PACKED, _LLAMA | {"num_local_experts": 4}),
+    "granite": (PACKED, _LLAMA | {"embedding_multiplier": 3.0, "residual_multiplier": 0.7}),
     "phi3": (PACKED, _LLAMA | {"sliding_window": 11}),
     "phi3/longrope": (
         ALONE,

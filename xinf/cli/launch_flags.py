@@ -146,6 +146,7 @@ model = options.together(
 placement = options.together(
     click.option("--replica", "-r", type=int, help="How many copies serve it. Default: 1."),
     click.option("--n-worker", type=int, help="How many workers each replica spans. Default: 1."),
+    click.option("--shards", type=int, help="Divide its layers among this many workers."),
     click.option("--n-gpu", callback=_gpu_count, help="GPUs for each replica; 0 is the CPU."),
     click.option("--gpu-idx", callback=_indices, help="The GPUs that it may use, as in 0,1."),
     click.option("--worker-ip", help="The host or address of the workers that it may use."),

@@ -132,7 +132,13 @@ def _write_plan(plan: dict[str, Any]) -> None:
         ]
         for replica in plan["replicas"]
     ]
-    terminal.write_table([["WORKER", "DEVICE", "MEMORY", "OF WHICH KV"], *rows])
+    header = ["WORKER", "DEVICE", "MEMORY", "OF WHICH KV"]
+    if all(layers := [replica.get("layers") for replica in plan["replicas"]]):
+        header.append("LAYERS")
+        rows = [
+            [*row, f"{start} to {end - 1}"] for row, (start, end) in zip(rows, layers, strict=True)
+        ]
+    terminal.write_table([header, *rows])
     terminal.write(f"Engine: {plan['model_engine']}. {plan['engine_reason']}\n")
     if plan["evicts"]:
         terminal.write(f"To make room, these would go to sleep: {', '.join(plan['evicts'])}\n")

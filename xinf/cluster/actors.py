@@ -17,13 +17,11 @@ from xinf.cluster.processes import ModelProcesses
 from xinf.cluster.state import WorkerReport
 from xinf.cluster.store import Store
 from xinf.cluster.supervisor import Supervisor
-from xinf.cluster.transport import Shell, connect, create_pool, port_of
+from xinf.cluster.transport import SUPERVISOR, WORKER, Shell, connect, create_pool, port_of
 from xinf.cluster.worker import Worker
 
 logger = logging.getLogger(__name__)
 
-SUPERVISOR = "supervisor"
-WORKER = "worker"
 LOOPBACK = "127.0.0.1"
 EVERY_ADDRESS = ("0.0.0.0", "::")
 

@@ -90,6 +90,10 @@ def _changeable(deployment: Deployment) -> Mapping[str, str]:
     if deployment.ending is not None:
         raise deployment.ending
     backend = deployment.launch.backend
+    if deployment.launch.constraints.is_sharded:
+        raise InvalidRequestError(
+            "A model in shards takes no adapters.", code="unsupported_operation"
+        )
     if not backend.changes_adapters:
         advice = " Give them at launch, with --lora-modules." if backend.kind == "LLM" else ""
         raise InvalidRequestError(

@@ -87,9 +87,15 @@ def _build(kind: type[Backend], launch: Launch) -> Backend:
                 f"uses at most {kind.max_gpus}. To use more GPUs, ask for more replicas.",
                 param=param,
             )
-        if place.n_worker > kind.max_workers:
+        if place.is_sharded and not kind.has_stages:
+            raise InvalidRequestError(
+                f"shards: only language models on the {BUILT_IN} engine can be cut into stages.",
+                param="shards",
+            )
+        if place.n_worker > kind.max_workers and not place.is_sharded:
             peers = backends_for(kind.kind)
             able = [each.name for each in peers if each.max_workers >= place.n_worker]
+            able += ["shards"] * kind.has_stages
             advice = f", or use {' or '.join(able)}" if able else ""
             raise InvalidRequestError(
                 f"n_worker: the {kind.name} engine cannot spread a replica over {place.n_worker} "

@@ -25,7 +25,7 @@ from xinf.cluster.state import Assignment, Launch, ReplicaStatus, WorkerReport
 from xinf.cluster.store import Store
 from xinf.cluster.surveyor import Surveyor
 from xinf.cluster.timing import Timing
-from xinf.errors import LaunchError, UnavailableError, XinfError
+from xinf.errors import UnavailableError, XinfError
 from xinf.model.memory import Node
 
 logger = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ class Controller:
 
     def record(self, report: WorkerReport) -> None:
         for replica in self.fleet.record(report, self.clock()):
-            self._lose(replica, f"The worker at {report.address} has restarted.")
+            self._lose_part(replica, f"The worker at {report.address} has restarted.")
         self.nudge()
 
     def step(self) -> None:
@@ -109,7 +109,7 @@ class Controller:
         now = self.clock()
         for report in self.fleet.expire(now):
             for replica in report.replicas:
-                self._lose(replica, f"The worker at {report.address} has stopped answering.")
+                self._lose_part(replica, f"The worker at {report.address} has stopped answering.")
         self._remember_workers()
         self._backlog.flush_if_due()
         for deployment, preparing in list(self._preparing.items()):
@@ -151,6 +151,11 @@ class Controller:
                 if group.id not in self._failed:
                     crashes.append((owner, group, now - self._ready_since.get(group.id, now)))
             else:
+                if group.stage == "failed" and group.id in self._ready_since:
+                    leaver = next(p for p in group.parts[1:] if p.status.stage == "draining")
+                    self._lose_part(
+                        leaver.status, f"The worker at {leaver.worker} is shutting down."
+                    )
                 continue
             accounted_for.add(group.head.status.id)
         self._ready_since, self._failed = ready_since, failed
@@ -161,15 +166,13 @@ class Controller:
             self._note_crash(owner, group, served_seconds, now)
 
     def _note_crash(self, owner: Deployment, group: Group, served: float, now: float) -> None:
-        placed = group.culprit or group.head
-        replica = placed.status
-        error = replica.error or LaunchError("Its worker gave no cause.")
-        self._lose(group.head.status, f"A replica of {owner.uid!r} has failed. {error}")
+        placed, error = group.failure
+        self._lose(group.id, f"A replica of {owner.uid!r} has failed. {error}")
         if owner.info is None:
             self.deployments.fail(owner, error)
             return
         siblings = [each.status.id for each in owner.replicas]
-        owner.restarts.note(Crash(replica.id, placed.worker, error, served), siblings, now)
+        owner.restarts.note(Crash(placed.status.id, placed.worker, error, served), siblings, now)
         if owner.restarts.has_given_up:
             logger.error("Giving up on %s. %s", owner.uid, owner.problem)
 
@@ -214,14 +217,17 @@ class Controller:
                     self.nudge()
 
     def _order_start(self, launch: Launch, spot: Spot) -> None:
-        group_id, hosts = uuid4().hex, [self.fleet.host_of(part.worker) for part in spot.parts]
+        ids = [uuid4().hex for _ in spot.parts]
+        hosts = [self.fleet.host_of(part.worker) for part in spot.parts]
         orders = {}
         for rank, part in enumerate(spot.parts):
             sizes = part.reserved_bytes, part.kv_bytes
-            order = Assignment(uuid4().hex, launch, part.gpus, *sizes, spot.pin)
+            order = Assignment(ids[rank], launch, part.gpus, *sizes, spot.pin)
             if spot.followers:
                 node = Node(rank, len(hosts), hosts[rank], hosts[0], head_port=0)
-                order = replace(order, group_id=group_id, node=node)
+                order = replace(order, group_id=ids[0], node=node, shard=part.shard)
+            if part.shard and not part.shard.is_last:
+                order = replace(order, next_stage=(spot.parts[rank + 1].worker, ids[rank + 1]))
             self.fleet.begin_start(part.worker, order)
             orders[part.worker] = order
         self._in_background(self._start(orders))
@@ -232,7 +238,7 @@ class Controller:
         try:
             for worker, order in orders.items():
                 try:
-                    if order.node is not None:
+                    if order.node is not None and order.shard is None:
                         port = port or await self.connect(worker).free_port()
                         order = replace(order, node=replace(order.node, head_port=port))
                     self.record(await self.connect(worker).start_replica(order))
@@ -263,9 +269,14 @@ class Controller:
         finally:
             self.nudge()
 
-    def _lose(self, replica: ReplicaStatus, reason: str) -> None:
+    def _lose_part(self, part: ReplicaStatus, reason: str) -> None:
+        shard = part.assignment.shard
+        reason = f"{shard.title} is lost. {reason}" if shard else reason
+        self._lose(part.assignment.group_id or part.id, reason)
+
+    def _lose(self, replica_id: str, reason: str) -> None:
         for listener in self.on_replica_lost:
-            listener(replica.id, UnavailableError(reason))
+            listener(replica_id, UnavailableError(reason))
 
     def _remember_workers(self) -> None:
         addresses = {address for address in self.fleet.addresses if address != self._local_worker}

@@ -11,6 +11,7 @@ from xinf.cluster.reconcile import Decision
 from xinf.cluster.roster import Roster
 from xinf.cluster.state import Launch, ReplicaStatus, WorkerReport
 from xinf.model.backends import backends_for
+from xinf.model.blocks import Shard
 from xinf.model.family import Family
 from xinf.model.spec import HubRepo, ModelSpec
 from xinf.protocol.management import (
@@ -54,6 +55,7 @@ def describe_model(deployment: Deployment) -> ModelDescription:
         language=None if is_llm else list(spec.languages),
         replica=deployment.replica_count,
         n_worker=launch.constraints.n_worker,
+        shards=launch.constraints.n_worker if launch.constraints.is_sharded else 1,
         request_limits=launch.request_limits,
         address=ready[0].address if ready else "",
         accelerators=[str(i) for i in sorted({i for r in ready for i in r.assignment.gpus})],
@@ -111,6 +113,7 @@ def describe_plan(launch: Launch, decision: Decision) -> LaunchPlan:
             reserved_bytes=part.reserved_bytes,
             kv_bytes=part.kv_bytes,
             rank=rank,
+            layers=_layers(part.shard),
         )
         for spot in (*decision.now, *decision.later)
         for rank, part in enumerate(spot.parts)
@@ -193,6 +196,7 @@ def _describe_replica(placed: Placed) -> ReplicaDescription:
         model_uid=assignment.launch.uid,
         replica_uid=pin.label if pin else None,
         rank=assignment.rank,
+        layers=_layers(assignment.shard),
         worker=placed.worker,
         gpus=list(assignment.gpus),
         reserved_bytes=assignment.reserved_bytes,
@@ -201,6 +205,10 @@ def _describe_replica(placed: Placed) -> ReplicaDescription:
         pid=replica.pid,
         used_bytes=replica.used_bytes,
     )
+
+
+def _layers(shard: Shard | None) -> tuple[int, int] | None:
+    return None if shard is None else (shard.start, shard.end)
 
 
 def _progress(replica: ReplicaStatus) -> float:

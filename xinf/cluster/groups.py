@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from xinf.cluster.fleet import Placed
+from xinf.cluster.stages import NEXT_STAGE_LOST
 from xinf.cluster.state import Assignment, WorkerReport
+from xinf.errors import LaunchError, XinfError
 
 # The stages of a part that is not on its way out, from the furthest along.
 ALIVE = ("ready", "loading", "downloading", "pending")
@@ -49,6 +51,19 @@ class Group:
     def culprit(self) -> Placed | None:
         """A part that has crashed."""
         return next((part for part in self.parts if part.status.stage == "failed"), None)
+
+    @property
+    def failure(self) -> tuple[Placed, XinfError]:
+        """The part that is to blame, and why. A stage may be reporting the loss of the next."""
+        part = self.culprit or self.head
+        error = part.status.error or LaunchError("Its worker gave no cause.")
+        if error.code == NEXT_STAGE_LOST:
+            rank = part.status.assignment.rank + 1
+            part = next((each for each in self.parts if each.status.assignment.rank == rank), part)
+        if shard := part.status.assignment.shard:
+            message = f"{shard.title}, on the worker at {part.worker}, is lost. {error}"
+            error = type(error)(message, param=error.param, code=error.code)
+        return part, error
 
 
 def groups_in(reports: Iterable[WorkerReport]) -> list[Group]:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from xinf import settings
 from xinf.cluster.effort import Effort
@@ -13,8 +13,10 @@ from xinf.cluster.hardware import Hardware
 from xinf.cluster.logs import LaunchLog
 from xinf.cluster.processes import ModelProcess, ModelProcesses
 from xinf.cluster.replica import LoadOrder, Replica
+from xinf.cluster.stages import NEXT_STAGE_LOST, lost
 from xinf.cluster.state import Assignment, ReplicaStatus
-from xinf.errors import LaunchError, XinfError
+from xinf.cluster.transport import WORKER, connect
+from xinf.errors import LaunchError, UnavailableError, XinfError
 from xinf.model.download import fetch
 from xinf.model.info import ModelInfo
 from xinf.model.memory import Grant
@@ -23,6 +25,13 @@ from xinf.model.trust import check_variables
 logger = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 5
+_ASK_SECONDS = 0.2
+
+
+class _Peer(Protocol):
+    """Another worker."""
+
+    async def address_of(self, replica_id: str) -> str | None: ...
 
 
 class Keeper:
@@ -36,6 +45,7 @@ class Keeper:
         on_change: Callable[[], None],
     ) -> None:
         self.status = ReplicaStatus(assignment)
+        self.address: str | None = None  # once its process listens
         self._launch = assignment.launch
         self._processes = processes
         self._hardware = hardware
@@ -63,6 +73,9 @@ class Keeper:
         except Exception as cause:
             logger.exception("Could not run %s", self._launch.uid)
             failure = LaunchError(f"{type(cause).__name__}: {cause}")
+        await self._fail(failure)
+
+    async def _fail(self, failure: XinfError) -> None:
         logger.error("A replica of %s failed: %s", self._launch.uid, failure)
         self._log.append(f"xinf: {failure.message.splitlines()[0]}\n".encode())
         self._replica = None
@@ -76,7 +89,7 @@ class Keeper:
 
         assignment, launch = self.status.assignment, self._launch
         check_variables(launch.envs)
-        folder = await fetch(launch.spec.source, on_progress)
+        folder = await fetch(launch.spec.source, on_progress, assignment.shard)
         visible_devices = self._hardware.visible_devices(assignment.gpus)
         order = LoadOrder(launch, folder, settings.cache_dir(), self._grant(), visible_devices)
         wait = min(_HEARTBEAT_SECONDS, settings.freeze_seconds() / 4)
@@ -84,16 +97,19 @@ class Keeper:
         async with self._processes.spawn(self._log, launch.backend.preload, launch.envs) as process:
             self._update(pid=process.pid)
             address, replica = await self._processes.connect(process, assignment.replica_id)
+            self.address = address
+            if assignment.next_stage is not None:
+                order = replace(order, next_stage=await _find_stage(*assignment.next_stage))
             info = await _load(process, replica, order, wait)
             self._replica = replica
             self._update(stage="ready", address=address, info=info)
             logger.info("%s is ready on %s: %s", launch.uid, info.device, info.summary)
-            while (step_seconds := await replica.heartbeat(wait)) < settings.stuck_seconds():
-                pass
-            raise LaunchError(
-                f"The model's process was stuck: one step had run for {step_seconds:.0f} seconds. "
-                "If its steps are that slow, raise XINF_STUCK_SECONDS."
-            )
+            try:
+                await _watch(replica, wait)
+            except LaunchError as error:
+                if error.code != NEXT_STAGE_LOST:
+                    raise
+                await self._fail(error)  # while it lives, or its requests would blame its death
 
     def _grant(self) -> Grant:
         assignment = self.status.assignment
@@ -106,7 +122,7 @@ class Keeper:
         if len(sizes) < len(gpus):
             raise LaunchError(f"One of the GPUs {list(gpus)} has stopped answering.")
         share = min(assignment.reserved_bytes / len(sizes) / min(sizes), 1.0)
-        return Grant(kind, assignment.kv_bytes, len(gpus), share, assignment.node)
+        return Grant(kind, assignment.kv_bytes, len(gpus), share, assignment.node, assignment.shard)
 
     async def _drain(self, replica: Replica) -> None:
         with suppress(XinfError):
@@ -123,6 +139,27 @@ class Keeper:
             raise asyncio.CancelledError  # a wait that ends as it is cancelled can swallow that
         self.status = replace(self.status, **changes)
         self._on_change()
+
+
+async def _watch(replica: Replica, wait_seconds: float) -> None:
+    """Raises when it is no longer well."""
+    while (step_seconds := await replica.heartbeat(wait_seconds)) < settings.stuck_seconds():
+        pass
+    raise LaunchError(
+        f"The model's process was stuck: one step had run for {step_seconds:.0f} seconds. "
+        "If its steps are that slow, raise XINF_STUCK_SECONDS."
+    )
+
+
+async def _find_stage(worker: str, replica_id: str) -> tuple[str, str]:
+    """It may still be downloading. If it fails, the supervisor stops this stage too."""
+    peer = connect(_Peer, worker, WORKER)  # type: ignore[type-abstract]
+    try:
+        while (address := await peer.address_of(replica_id)) is None:
+            await asyncio.sleep(_ASK_SECONDS)
+    except UnavailableError as error:
+        raise await lost(error) from None
+    return address, replica_id
 
 
 async def _load(

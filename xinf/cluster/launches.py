@@ -46,7 +46,7 @@ def from_request(request: LaunchRequest, spec: ModelSpec) -> Launch:
         launch = replace(launch, constraints=Constraints(pins[0].constraints.n_gpu), pins=pins)
     else:
         constraints = _constraints(request, request.replica, device)
-        launch = replace(launch, constraints=replace(constraints, n_worker=request.n_worker))
+        launch = replace(launch, constraints=_spanning(constraints, request))
     candidates(launch)
     return launch
 
@@ -92,6 +92,23 @@ def _other_format(spec: ModelSpec, files: Survey) -> InvalidRequestError:
     )
 
 
+def _spanning(constraints: Constraints, request: LaunchRequest) -> Constraints:
+    if request.shards == 1:
+        return replace(constraints, n_worker=request.n_worker)
+    clashes = {
+        "n_worker": request.n_worker not in (1, request.shards),
+        "more than one GPU on each": (constraints.n_gpu or 0) > 1,
+        "adapters": "adapters" in request.engine_options,
+    }
+    if name := next((name for name, does_clash in clashes.items() if does_clash), None):
+        raise InvalidRequestError(
+            f"shards: it puts a stage on each of {request.shards} workers, and cannot be combined "
+            f"with {name}.",
+            param="shards",
+        )
+    return replace(constraints, n_worker=request.shards, is_sharded=True)
+
+
 def _pins(request: LaunchRequest, uid: str, device: str | None) -> tuple[Pin, ...]:
     entries = request.replica_config
     clashes = {
@@ -99,6 +116,7 @@ def _pins(request: LaunchRequest, uid: str, device: str | None) -> tuple[Pin, ..
         "gpu_idx": bool(request.gpu_idx),
         "worker_ip": request.worker_ip is not None,
         "n_worker": request.n_worker > 1,
+        "shards": request.shards > 1,
         "replica": request.replica not in (1, len(entries)),
     }
     if name := next((name for name, does_clash in clashes.items() if does_clash), None):

@@ -12,8 +12,11 @@ from typing import Self
 
 from xinf.cluster.groups import Group
 from xinf.cluster.roster import Roster, abridged
+from xinf.cluster.sharding import divide, spare_tokens
 from xinf.cluster.state import Constraints, Device, Launch, WorkerReport
+from xinf.engine.options import PAGE_SIZE
 from xinf.errors import InvalidRequestError, XinfError
+from xinf.model.blocks import Shard
 from xinf.model.memory import Demand, Footprint
 
 KV_SHARE = 0.25  # of the room that a replica's weights leave; the rest is for later models
@@ -53,6 +56,7 @@ class Spot:
     kv_bytes: int = 0
     pin: int | None = None
     followers: tuple["Spot", ...] = ()  # its other parts, if it spans workers
+    shard: Shard | None = None
 
     @property
     def parts(self) -> tuple["Spot", ...]:
@@ -99,9 +103,7 @@ class Room:
         self._unfit: dict[tuple[str, Constraints], dict[str, str]] = {}  # by launch id
 
     def available(self, worker: str, device: Device) -> int:
-        host = self._workers[worker].host
-        pool = host, device.index if device.kind == "cuda" else None
-        return device.free_bytes - self._promised.get(pool, 0)
+        return device.free_bytes - self._promised.get(self._pool_of(worker, device), 0)
 
     def place(self, need: Need, count: int) -> list[Spot]:
         """Take room for `count` replicas, or for as many as fit."""
@@ -148,7 +150,8 @@ class Room:
         ]
         only = f", only for {len(fitting)}" if fitting else ""
         spread = f" over {count} GPUs" if count > 1 else ""
-        spread += f" on each of {span} workers" if span > 1 else ""
+        if span > 1:
+            spread += f" {'in whole layers over' if demand.blocks else 'on each of'} {span} workers"
         return InvalidRequestError(
             f"There is not enough memory for {missing} more replica{'s' * (missing > 1)} of "
             f"{uid!r}{only}. Each needs {_size(demand.fixed_bytes + demand.min_kv_bytes)}{spread}: "
@@ -168,7 +171,8 @@ class Room:
             workers, gpu_count = self._usable(each), self._roster.gpu_count(each.constraints)
             circles = self._roster.circles(workers) if each.constraints.n_worker > 1 else [workers]
             for _ in range(how_many):
-                found = (self._take_one(c, each, gpu_count, kv_share, crowding) for c in circles)
+                take = self._take_stages if each.constraints.is_sharded else self._take_one
+                found = (take(c, each, gpu_count, kv_share, crowding) for c in circles)
                 if (spot := next(filter(None, found), None)) is None:
                     break
                 crowding.add(spot)
@@ -208,6 +212,57 @@ class Room:
         self.take([spot])
         return spot
 
+    def _take_stages(
+        self, workers: list[str], need: Need, gpu_count: int, kv_share: float, _: "_Crowding"
+    ) -> Spot | None:
+        """Room for one replica whose layers are divided among the roomiest workers."""
+        demand, count = _demand(need, gpu_count), need.constraints.n_worker
+        blocks, per_token = demand.blocks, max(demand.kv_bytes_per_token, 1)
+        assert blocks is not None
+        homes = self._roomiest(workers, need, gpu_count)
+        rooms = [room for *_, room in homes]
+        if len(homes) < count or not (
+            stages := divide(blocks, rooms, demand.min_kv_bytes // per_token)
+        ):
+            return None
+        spare = spare_tokens(blocks, rooms, stages) * per_token
+        tokens = _kv_bytes(demand, spare, kv_share) // per_token // PAGE_SIZE * PAGE_SIZE
+        parts = []
+        for index, ((worker, device, _room), own) in enumerate(zip(homes, stages, strict=True)):
+            kv_bytes = blocks.kv_bytes(*own, tokens)
+            size = blocks.overhead_bytes + blocks.weight_bytes(*own) + kv_bytes
+            gpus = (device.index,) if gpu_count else ()
+            parts.append(
+                Spot(worker, gpus, size, kv_bytes, shard=Shard(index, count, *own, tokens))
+            )
+        spot = replace(parts[0], followers=tuple(parts[1:]))
+        self.take([spot])
+        return spot
+
+    def _roomiest(
+        self, workers: list[str], need: Need, gpu_count: int
+    ) -> list[tuple[str, Device, int]]:
+        """A worker, a device and its room for each stage. Stages on one device share it evenly."""
+        offers = [
+            (w, d) for w in workers for d in self._roster.devices(w, need.constraints, gpu_count)
+        ]
+        chosen: list[tuple[str, Device]] = []
+        tenants: Counter[_Pool] = Counter()
+
+        def room(offer: tuple[str, Device], newcomers: int) -> int:
+            return self.available(*offer) // (tenants[self._pool_of(*offer)] + newcomers)
+
+        while offers and len(chosen) < need.constraints.n_worker:
+            chosen.append(best := max(offers, key=lambda offer: room(offer, 1)))
+            tenants[self._pool_of(*best)] += 1
+            offers = [offer for offer in offers if offer[0] != best[0]]
+        # Workers measure a device at different moments. The last one chosen saw the least.
+        rooms = {self._pool_of(*home): room(home, 0) for home in chosen}
+        return [(*home, rooms[self._pool_of(*home)]) for home in chosen]
+
+    def _pool_of(self, worker: str, device: Device) -> _Pool:
+        return self._workers[worker].host, device.index if device.kind == "cuda" else None
+
     def _usable(self, need: Need) -> list[str]:
         unfit = self._unfit_for(need)
         return [each for each in self._roster.workers(need.constraints) if each not in unfit]
@@ -234,9 +289,7 @@ class Room:
         if len(choices) < parts:
             return None
         spare = min(-negated for _, negated, _ in choices) - demand.fixed_bytes
-        kv_bytes = max(demand.min_kv_bytes, min(int(kv_share * spare), demand.max_kv_bytes))
-        if kv_share and (whole := demand.context_kv_bytes) <= spare:
-            kv_bytes = max(kv_bytes, whole)
+        kv_bytes = _kv_bytes(demand, spare, kv_share)
         gpus = tuple(sorted(index for *_, index in choices)) if gpu_count else ()
         return Spot(worker, gpus, demand.fixed_bytes + kv_bytes, kv_bytes)
 
@@ -286,9 +339,19 @@ class _Crowding:
 
 
 def _demand(need: Need, gpu_count: int) -> Demand:
-    """On each worker."""
+    """On each worker, or for stages on all of them together."""
     demand = need.footprint.accelerator if gpu_count else need.footprint.cpu
-    return demand if need.constraints.n_worker == 1 else demand.divided(need.constraints.n_worker)
+    span = need.constraints.n_worker
+    if blocks := demand.blocks:
+        weights = blocks.weight_bytes(0, len(blocks.kv_bytes_per_token))
+        return replace(demand, fixed_bytes=span * blocks.overhead_bytes + weights)
+    return demand if span == 1 else demand.divided(span)
+
+
+def _kv_bytes(demand: Demand, spare: int, kv_share: float) -> int:
+    kv_bytes = max(demand.min_kv_bytes, min(int(kv_share * spare), demand.max_kv_bytes))
+    has_room = kv_share and demand.context_kv_bytes <= spare
+    return max(kv_bytes, demand.context_kv_bytes) if has_room else kv_bytes
 
 
 def _size(count: int) -> str:

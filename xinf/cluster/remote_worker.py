@@ -9,14 +9,14 @@ from contextlib import AsyncExitStack, suppress
 import uvloop
 
 from xinf import settings
-from xinf.cluster.actors import EVERY_ADDRESS, SUPERVISOR, WORKER, build_worker, serving
+from xinf.cluster.actors import EVERY_ADDRESS, build_worker, serving
 from xinf.cluster.joining import join
 from xinf.cluster.key import cluster_key
 from xinf.cluster.logs import configure_logging
 from xinf.cluster.roster import is_loopback
 from xinf.cluster.state import WorkerReport
 from xinf.cluster.supervisor import Supervisor
-from xinf.cluster.transport import connect, create_pool, port_of
+from xinf.cluster.transport import SUPERVISOR, WORKER, connect, create_pool, port_of
 from xinf.errors import UnavailableError, XinfError
 
 logger = logging.getLogger(__name__)

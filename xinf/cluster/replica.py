@@ -12,8 +12,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from xinf.cluster.outbox import Batch, Outbox
+from xinf.cluster.stages import NextStage
 from xinf.cluster.state import Launch
-from xinf.engine.engine import EngineStats
+from xinf.engine.engine import Engine, EngineStats
+from xinf.engine.pipeline import FirstStage, Hop, LaterStage, Send, Stage
+from xinf.engine.step import StepResult
 from xinf.errors import LaunchError, UnavailableError, XinfError
 from xinf.model.info import ModelInfo
 from xinf.model.llm.backend import LLMBackend, TokenEngine
@@ -40,6 +43,7 @@ class LoadOrder:
     cache_dir: Path
     grant: Grant
     visible_devices: str  # for CUDA_VISIBLE_DEVICES
+    next_stage: tuple[str, str] | None = None  # its address and its id
 
 
 class _Follower:
@@ -73,7 +77,15 @@ class _TaskDesk:
             self._outboxes.pop(task_id).end(task_id, answer)
 
 
-_Loaded = LanguageModel | _TaskDesk | _Follower
+class _Relay(LaterStage):
+    """A later stage of a replica. Only the first gets requests."""
+
+    def __init__(self, stage: Stage, send: Send | None) -> None:
+        super().__init__(stage.compute, send)
+        self.info = ModelInfo.of(stage.info, abilities=())
+
+
+_Loaded = LanguageModel | _TaskDesk | _Follower | _Relay
 
 
 class Replica:
@@ -83,6 +95,7 @@ class Replica:
         self._outboxes: dict[str, Outbox] = {}
         self._importing: asyncio.Task[None] | None = None
         self._loading: asyncio.Task[_Loaded] | None = None
+        self._next_stage: NextStage | None = None
         self._is_draining = False
 
     def preload(self, modules: Sequence[str]) -> None:
@@ -93,14 +106,23 @@ class Replica:
     async def load(self, order: LoadOrder, wait_seconds: float) -> ModelInfo | None:
         """`None` if it is still loading after the wait: ask again. Raises if loading failed."""
         if self._loading is None:
-            self._loading = asyncio.create_task(_load(order, self._importing))
+            if order.next_stage and order.grant.shard:
+                self._next_stage = NextStage(*order.next_stage, order.grant.shard)
+            self._loading = asyncio.create_task(_load(order, self._importing, self._next_stage))
         await asyncio.wait([self._loading], timeout=wait_seconds)
         return self._loaded.info if self._loading.done() else None
 
     async def heartbeat(self, wait_seconds: float) -> float:
         """How long the model's present step has run."""
-        await asyncio.sleep(wait_seconds)
-        return self._loaded.stats().step_seconds
+        await (self._next_stage.watch if self._next_stage else asyncio.sleep)(wait_seconds)
+        model = self._loaded
+        return model.step_seconds if isinstance(model, _Relay) else model.stats().step_seconds
+
+    async def ping(self) -> None:
+        pass
+
+    async def run_stage(self, hop: Hop) -> StepResult:
+        return await self._loaded_as(_Relay).run(hop)
 
     async def drain(self) -> bool:
         """Refuse new requests. True once the others have ended and their output has left."""
@@ -168,7 +190,9 @@ class Replica:
         self._abort(request_id)
 
     async def stats(self) -> EngineStats:
-        return self._loaded.stats()
+        model = self._loaded
+        assert not isinstance(model, _Relay)
+        return model.stats()
 
     @property
     def _loaded(self) -> _Loaded:
@@ -185,7 +209,7 @@ class Replica:
         return model
 
     def _abort(self, request_id: str) -> None:
-        if not isinstance(model := self._loaded, _Follower):
+        if isinstance(model := self._loaded, LanguageModel | _TaskDesk):
             model.abort(request_id)
 
     def _refuse_if_draining(self) -> None:
@@ -205,7 +229,9 @@ def _import(modules: Sequence[str]) -> None:
             importlib.import_module(module)
 
 
-async def _load(order: LoadOrder, importing: asyncio.Task[None] | None) -> _Loaded:
+async def _load(
+    order: LoadOrder, importing: asyncio.Task[None] | None, next_stage: NextStage | None
+) -> _Loaded:
     launch, folder = order.launch, order.folder
     check_remote_code(launch.backend)
     if importing is not None:
@@ -216,7 +242,7 @@ async def _load(order: LoadOrder, importing: asyncio.Task[None] | None) -> _Load
     # would later pause every stream at each full collection.
     gc.disable()
     try:
-        model = await _load_model(order)
+        model = await _load_model(order, next_stage)
     except XinfError:
         raise
     except Exception as error:
@@ -229,7 +255,7 @@ async def _load(order: LoadOrder, importing: asyncio.Task[None] | None) -> _Load
     return model
 
 
-async def _load_model(order: LoadOrder) -> _Loaded:
+async def _load_model(order: LoadOrder, next_stage: NextStage | None) -> _Loaded:
     backend, spec, folder, grant = (
         order.launch.backend,
         order.launch.spec,
@@ -239,9 +265,20 @@ async def _load_model(order: LoadOrder) -> _Loaded:
     if isinstance(backend, TaskBackend):
         return _TaskDesk(await asyncio.to_thread(load_runner, backend, spec, folder, grant))
     assert isinstance(backend, LLMBackend)
-    engine = await asyncio.to_thread(backend.load, spec, folder, order.cache_dir, grant)
-    if grant.node is not None and grant.node.rank > 0:
-        return _Follower(engine)
+    engine: TokenEngine
+    if grant.shard is None:
+        engine = await asyncio.to_thread(backend.load, spec, folder, order.cache_dir, grant)
+        if grant.node is not None and grant.node.rank > 0:
+            return _Follower(engine)
+    else:
+        stage = await asyncio.to_thread(backend.load_stage, folder, order.cache_dir, grant)
+        if next_stage is None:
+            return _Relay(stage, None)
+        await next_stage.check()
+        if not grant.shard.is_first:
+            return _Relay(stage, next_stage.send)
+        execute = FirstStage(stage.compute, next_stage.send, asyncio.get_running_loop())
+        engine = Engine(stage.scheduler, execute, stage.info)
     vocabulary = await asyncio.to_thread(backend.read_vocabulary, folder, engine)
     tokenizer = await asyncio.to_thread(Tokenizer, vocabulary, spec, engine.info.vision)
     return LanguageModel(spec, tokenizer, engine)

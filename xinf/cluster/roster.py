@@ -77,11 +77,12 @@ class Roster:
                 f"that: {abridged(offers, '; ')}.",
                 param="gpu_idx" if constraints.gpu_idx else "n_gpu",
             )
-        return self._why_too_few(able, constraints.n_worker, unfit)
+        return self._why_too_few(able, constraints, unfit)
 
     def _why_too_few(
-        self, able: list[str], needed: int, unfit: Mapping[str, str]
+        self, able: list[str], constraints: Constraints, unfit: Mapping[str, str]
     ) -> XinfError | None:
+        needed, param = constraints.n_worker, constraints.span_param
         fit = [address for address in able if address not in unfit]
         reasons = abridged([f"On {address}, {unfit[address]}." for address in unfit], " ")
         if not fit:
@@ -89,10 +90,10 @@ class Roster:
             return InvalidRequestError(message, param="model_engine", code="no_usable_engine")
         if max(map(len, self.circles(fit))) < needed:
             message = (
-                f"n_worker: each replica needs {needed} workers that can reach one another, and "
+                f"{param}: each replica needs {needed} workers that can reach one another, and "
                 f"those that can run it are {abridged(fit, ', ')}. {reasons}"
             )
-            return InvalidRequestError(message.rstrip(), param="n_worker")
+            return InvalidRequestError(message.rstrip(), param=param)
         troubles = [self._troubles[address] for address in fit if address in self._troubles]
         if len(fit) - len(troubles) < needed:
             return UnavailableError(abridged(troubles, " "))

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from xinf.errors import XinfError
 from xinf.model.backends import Backend, Installation
+from xinf.model.blocks import Shard
 from xinf.model.info import ModelInfo
 from xinf.model.memory import Node
 from xinf.model.spec import ModelSpec
@@ -20,6 +21,11 @@ class Constraints:
     gpu_idx: tuple[int, ...] = ()  # the only GPUs that it may use, on any worker
     worker_ip: str | None = None  # a worker's host, or its whole address
     n_worker: int = 1  # that each replica spans
+    is_sharded: bool = False  # whether those divide its layers, as stages of one engine
+
+    @property
+    def span_param(self) -> str:
+        return "shards" if self.is_sharded else "n_worker"
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,8 +101,10 @@ class Assignment:
     reserved_bytes: int  # over all of its devices, with the KV cache
     kv_bytes: int
     pin: int | None = None  # an index into the launch's pins
-    group_id: str | None = None  # the same for all parts of a replica that spans workers
+    group_id: str | None = None  # in a replica that spans workers, the id of its first part
     node: Node | None = None  # which part this is
+    shard: Shard | None = None
+    next_stage: tuple[str, str] | None = None  # its worker and its id
 
     @property
     def rank(self) -> int:

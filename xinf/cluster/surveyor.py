@@ -42,7 +42,10 @@ class Surveyor:
         files = await self._survey(deployment, deadline)
         try:
             launch = await self._choose(deployment, files, deadline)
-            return launch, launch.backend.footprint(files.config, files.weight_bytes)
+            backend, sizes = launch.backend, (files.config, files.weight_bytes)
+            if launch.constraints.is_sharded:
+                return launch, backend.staged_footprint(*sizes, launch.constraints.n_worker)
+            return launch, backend.footprint(*sizes)
         except XinfError:
             raise
         except Exception as error:  # a config can hold anything

@@ -23,6 +23,7 @@ from xinf.errors import UnavailableError, XinfError
 
 logger = logging.getLogger(__name__)
 
+SUPERVISOR, WORKER = "supervisor", "worker"  # the names of their actors
 CALL_SECONDS = 30.0  # a peer that is silent for this long is frozen
 NO_ANSWER = "no_answer"  # the code of the error for a frozen peer
 
@@ -122,7 +123,9 @@ def connect(interface: type[T], address: str, uid: str, timeout: float | None = 
     A call raises `UnavailableError` if the peer is dead, or silent for `timeout` seconds.
     """
     ref = xo.create_actor_ref(address, uid.encode())
-    return cast(T, _Proxy(ref, f"The {interface.__name__.lower()} at {address}", timeout))
+    return cast(
+        T, _Proxy(ref, f"The {interface.__name__.strip('_').lower()} at {address}", timeout)
+    )
 
 
 class _Proxy:

@@ -87,6 +87,10 @@ class Worker:
             keeper.stop(drain_seconds)
         return self.report()
 
+    async def address_of(self, replica_id: str) -> str | None:
+        keeper = self._keepers.get(replica_id)
+        return keeper.address if keeper else None
+
     async def survey(self, spec: ModelSpec) -> Survey:
         return await survey(spec.source)
 

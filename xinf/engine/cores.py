@@ -12,10 +12,15 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Concatenate, Generic, ParamSpec, TypeVar
 
-from xinf.engine.step import Executor, Step, StepResult
+from xinf.engine.step import Step
 
 logger = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Stepper = Callable[Concatenate[Step, P], R]
 
 _SEATS = 64
 _RECOUNT_SECONDS = 0.05
@@ -56,11 +61,11 @@ class CoreShare:
         return is_free
 
 
-class SharingExecutor:
+class SharingExecutor(Generic[P, R]):
     """Runs steps on this engine's share of the cores, and gives it up when the batch empties."""
 
     def __init__(
-        self, execute: Executor, share: CoreShare, set_threads: Callable[[int], None]
+        self, execute: Stepper[P, R], share: CoreShare, set_threads: Callable[[int], None]
     ) -> None:
         self._execute = execute
         self._share = share
@@ -68,7 +73,7 @@ class SharingExecutor:
         self._num_sequences = 0
         self._recount_at = 0.0
 
-    def __call__(self, step: Step) -> StepResult:
+    def __call__(self, step: Step, /, *args: P.args, **kwargs: P.kwargs) -> R:
         self._num_sequences += len(step.admitted) - len(step.released)
         if not self._num_sequences:
             self._share.release()
@@ -76,7 +81,7 @@ class SharingExecutor:
         elif (now := time.monotonic()) >= self._recount_at:
             self._set_threads(self._share.claim())
             self._recount_at = now + _RECOUNT_SECONDS
-        return self._execute(step)
+        return self._execute(step, *args, **kwargs)
 
 
 def host_share(num_cores: int) -> CoreShare | None:
@@ -91,7 +96,7 @@ def host_share(num_cores: int) -> CoreShare | None:
 
 
 def sharing_cores(
-    execute: Executor, num_cores: int, set_threads: Callable[[int], None]
-) -> Executor:
+    execute: Stepper[P, R], num_cores: int, set_threads: Callable[[int], None]
+) -> Stepper[P, R]:
     share = host_share(num_cores)
     return execute if share is None else SharingExecutor(execute, share, set_threads)

@@ -3,8 +3,9 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 
@@ -15,7 +16,7 @@ from xinf.engine.parking import Parking
 from xinf.engine.request import Output, Request, check_request
 from xinf.engine.scheduler import Scheduler
 from xinf.engine.sequence import Sequence
-from xinf.engine.step import Executor, Step
+from xinf.engine.step import Executor, Step, StepResult
 from xinf.engine.vision import Encodable, Vision
 from xinf.errors import InvalidRequestError, UnavailableError
 
@@ -59,7 +60,11 @@ class Engine:
     """Any thread may call these methods. Only `close` waits for the model."""
 
     def __init__(
-        self, scheduler: Scheduler, execute: Executor, info: EngineInfo, read_adapter: AdapterReader
+        self,
+        scheduler: Scheduler,
+        execute: Executor,
+        info: EngineInfo,
+        read_adapter: AdapterReader | None = None,
     ) -> None:
         self.info = info
         self.adapters: Mapping[str, Adapter] = {}
@@ -73,6 +78,7 @@ class Engine:
         self._aborted: list[Output] = []
         self._has_new_mask = False
         self._is_closed = False
+        self._in_flight: deque[tuple[Step, Future[StepResult]]] = deque()
         self._step_started: float | None = None
         self._thread: threading.Thread | None = None
 
@@ -160,36 +166,60 @@ class Engine:
             with self._changed:
                 failure = f"The model failed on an image: {error!r}"
                 self._aborted += self._scheduler.reject(sequence, failure)
-        with self._changed:
-            self._changed.notify()
+        self._wake()
 
     def _run(self, emit: Emit) -> None:
         while True:
             with self._changed:
-                step = self._scheduler.schedule()
-                self._start_encodings()
-                if step is None and self._has_new_mask:
-                    step = Step(())  # which only samples, for those whose masks were late
-                self._has_new_mask = False
-                aborted, self._aborted = self._aborted, []
-                if not (step or aborted):
+                outputs = self._collect()
+                step = None if outputs else self._next_step()
+                if not (step or outputs):
                     if self._is_closed:
                         return
                     self._changed.wait()
-            if aborted:
-                emit(aborted)
-            if step and (outputs := self._run_step(step)):
+            if outputs:
                 emit(outputs)
+            if step:
+                self._in_flight.append((step, self._launch(step)))
 
-    def _run_step(self, step: Step) -> list[Output]:
+    def _collect(self) -> list[Output]:
+        outputs, self._aborted = self._aborted, []
+        while self._in_flight and self._in_flight[0][1].done():
+            step, result = self._in_flight.popleft()
+            if error := result.exception():
+                message = "A step failed. Its requests end, and the engine carries on."
+                logger.error(message, exc_info=error)
+                outputs += self._scheduler.fail(step, f"The model failed: {error!r}")
+            else:
+                outputs += self._scheduler.complete(step, result.result())
+        return outputs
+
+    def _next_step(self) -> Step | None:
+        if len(self._in_flight) >= self._scheduler.limits.steps_in_flight:
+            return None
+        step = self._scheduler.schedule()
+        self._start_encodings()
+        if step is None and self._has_new_mask:
+            step = Step(())  # which only samples, for those whose masks were late
+        self._has_new_mask = False
+        return step
+
+    def _launch(self, step: Step) -> Future[StepResult]:
+        finished: Future[StepResult] = Future()
         self._step_started = time.monotonic()
         try:
             result = self._execute(step)
-        except Exception as error:
-            logger.exception("A step failed. Its requests end, and the engine carries on.")
-            with self._changed:
-                return self._scheduler.fail(step, f"The model failed: {error!r}")
+        except Exception as error:  # noqa: BLE001 - `_collect` reports it
+            finished.set_exception(error)
+            return finished
         finally:
             self._step_started = None
+        if isinstance(result, Future):
+            result.add_done_callback(lambda _: self._wake())
+            return result
+        finished.set_result(result)
+        return finished
+
+    def _wake(self) -> None:
         with self._changed:
-            return self._scheduler.complete(step, result)
+            self._changed.notify()

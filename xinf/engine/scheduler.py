@@ -24,6 +24,7 @@ class Limits:
     max_queued_requests: int
     max_scored_tokens: int = 256  # of prompts, in one step: each takes a row of logits
     max_positions: int | None = None  # for a context that outgrows `context_length` by dropping
+    steps_in_flight: int = 1  # among which the running sequences are divided
 
 
 @dataclass(slots=True)
@@ -113,8 +114,9 @@ class Scheduler:
         admitted: list[Admission] = []
         budget = _Budget(self.limits.max_num_batched_tokens, self.limits.max_scored_tokens)
         has_room = self._make_room()
+        seats = -(-len(self.running) // self.limits.steps_in_flight)
         for sequence in self.running:
-            if not budget.tokens or self.pool.num_missing(sequence):
+            if not budget.tokens or len(chunks) == seats or self.pool.num_missing(sequence):
                 break
             if sequence.num_unscheduled_tokens and budget.room_for(sequence):
                 chunks.append(self._take_chunk(sequence, budget))

@@ -1,6 +1,7 @@
 """The scheduler's one message to whatever runs the model."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from xinf.engine.adapter import Adapter
@@ -79,4 +80,5 @@ class StepResult:
     logits: dict[int, object] = field(default_factory=dict)  # of those that do not sample
 
 
-Executor = Callable[[Step], StepResult]
+Executor = Callable[[Step], StepResult | Future[StepResult]]
+"""With a future, the engine goes on to the next step. They must complete in order."""

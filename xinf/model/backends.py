@@ -39,6 +39,7 @@ class Backend(ABC):
     max_gpus: ClassVar[int] = 1  # that one replica can use on one worker
     max_workers: ClassVar[int] = 1  # that one replica can span
     changes_adapters: ClassVar[bool] = False  # while it serves
+    has_stages: ClassVar[bool] = False  # whether it can divide its layers among workers
     preload: ClassVar[tuple[str, ...]] = ()  # slow modules, which must not touch a device
 
     # What the launch's options say, for those who place and admit it.
@@ -62,6 +63,12 @@ class Backend(ABC):
     @abstractmethod
     def footprint(self, config: Mapping[str, Any], weight_bytes: int) -> Footprint:
         """The memory for a model with this `config.json` and weight files of this size."""
+
+    def staged_footprint(
+        self, config: Mapping[str, Any], weight_bytes: int, count: int
+    ) -> Footprint:
+        """The same with its `blocks`, or an `InvalidRequestError` if it cannot be cut so."""
+        raise NotImplementedError
 
 
 _BackendType = TypeVar("_BackendType", bound=type[Backend])

@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 from xinf import settings
 from xinf.errors import ConflictError, InvalidRequestError, LaunchError, XinfError
-from xinf.model import files
+from xinf.model import blocks, files
 from xinf.model.local import list_files
 from xinf.model.spec import GGUF, Hub, HubRepo
 from xinf.model.survey import Survey
@@ -141,6 +141,10 @@ class _Repo:
         with_weights = (each for each in snapshots if files.weight_files(list_files(each)))
         if snapshot := next(with_weights, None):
             yield self._entry(None, _kind(snapshot), snapshot, rest, _is_complete(snapshot))
+        elif snapshot := next(
+            (each for each in snapshots if (each / blocks.FOLDER).exists()), None
+        ):
+            yield self._entry(None, _kind(snapshot), snapshot, rest, False)
         elif any(self.folder.rglob("*.incomplete")):
             yield self._entry(None, ("unknown", "unknown"), self.folder, rest, False)
 

@@ -17,6 +17,8 @@ from typing import Any, TypeVar
 
 from xinf import settings
 from xinf.errors import LaunchError, error_from_response
+from xinf.model import blocks
+from xinf.model.blocks import Shard
 from xinf.model.cache import find_cached, repo_folder, snapshot_folder
 from xinf.model.spec import GGUF, HubRepo
 from xinf.model.survey import Survey
@@ -30,15 +32,22 @@ _SURVEY_SECONDS = 25
 _MAX_REPORT_BYTES = 2**24  # a survey's holds a whole config.json
 
 
-async def fetch(source: HubRepo | Path, on_progress: Callable[[int, int], None]) -> Path:
-    """The model's folder or first GGUF file. `on_progress` gets the bytes done and in all."""
+async def fetch(
+    source: HubRepo | Path, on_progress: Callable[[int, int], None], shard: Shard | None = None
+) -> Path:
+    """The model's folder or first GGUF file. `on_progress` gets the bytes done and in all.
+
+    For a shard, the folder may have only that one's blocks.
+    """
     if isinstance(source, Path):
         if not await _ask_disk(source, source.exists):
             raise LaunchError(f"{source} is missing on this worker.")
         return source
-    if path := await _ask_disk(source.id, lambda: find_cached(source)):
+    if path := await _ask_disk(
+        source.id, lambda: find_cached(source) or _find_blocks(source, shard)
+    ):
         return path
-    return Path((await _ask_hub("download", source, on_progress))["path"])
+    return Path((await _ask_hub("download", source, on_progress, shard))["path"])
 
 
 async def survey(source: HubRepo | Path) -> Survey:
@@ -57,6 +66,11 @@ async def survey(source: HubRepo | Path) -> Survey:
         ) from None
     pinned = replace(source, gguf=found["gguf"]) if found["gguf"] else None
     return replace(Survey(**found["survey"]), pinned=pinned, kinds=tuple(found["survey"]["kinds"]))
+
+
+def _find_blocks(repo: HubRepo, shard: Shard | None) -> Path | None:
+    folder = snapshot_folder(repo)
+    return folder if shard and blocks.files_of(shard, folder) else None
 
 
 def _survey_cached(repo: HubRepo) -> Survey | None:
@@ -100,10 +114,12 @@ def _last_written(repo: HubRepo) -> float:
     return latest
 
 
-async def _ask_hub(job: str, repo: HubRepo, on_progress: Callable[[int, int], None]) -> Any:
+async def _ask_hub(
+    job: str, repo: HubRepo, on_progress: Callable[[int, int], None], shard: Shard | None = None
+) -> Any:
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "xinf.model.downloader"),
-        *(job, json.dumps(asdict(repo))),
+        *(job, json.dumps(asdict(repo)), json.dumps(shard and asdict(shard))),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"},

@@ -13,7 +13,9 @@ from functools import partial
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from xinf.errors import LaunchError, NotFoundError, XinfError
-from xinf.model import files, gguf
+from xinf.model import blocks, files, gguf
+from xinf.model.block_download import BlockDownload
+from xinf.model.blocks import Shard
 from xinf.model.cache import note_no_modules
 from xinf.model.hubs import Remote, connect
 from xinf.model.spec import HubRepo
@@ -22,7 +24,7 @@ from xinf.model.survey import READ_FILES, Survey
 Say = Callable[..., None]
 
 
-def survey(remote: Remote, say: Say) -> dict[str, object]:
+def survey(remote: Remote) -> dict[str, object]:
     sizes = _needed(remote)
     if first := _first_gguf(sizes):
         with remote.open(first) as stream:
@@ -34,8 +36,12 @@ def survey(remote: Remote, say: Say) -> dict[str, object]:
     return {"survey": asdict(found), "gguf": None}
 
 
-def download(remote: Remote, say: Say) -> dict[str, object]:
+def download(remote: Remote, say: Say, shard: Shard | None = None) -> dict[str, object]:
     sizes = _needed(remote)
+    weights = files.weight_files(sizes) if shard else []
+    if not all(name.endswith(".safetensors") for name in weights):
+        raise LaunchError(blocks.NEEDS_SAFETENSORS)
+    sizes = {name: size for name, size in sizes.items() if name not in weights}
     done, finished, total = 0, 0, sum(sizes.values())
 
     def on_bytes(count: int) -> None:
@@ -53,6 +59,10 @@ def download(remote: Remote, say: Say) -> dict[str, object]:
     folder = next(iter(paths.values())).parent
     if files.MODULES not in sizes:
         note_no_modules(folder)
+    if shard is not None:
+        own = BlockDownload(remote, weights, shard, folder)
+        total += own.num_bytes
+        own.run(on_bytes)
     return {"path": str(folder)}
 
 
@@ -95,14 +105,15 @@ def _interrupt_when_stdin_closes() -> None:
     os.kill(os.getpid(), signal.SIGINT)
 
 
-def main(job: str, repo: HubRepo) -> None:
+def main(job: str, repo: HubRepo, shard: Shard | None) -> None:
     say = partial(_say, os.dup(sys.stdout.fileno()))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what an SDK prints is not a report
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with suppress(KeyboardInterrupt, BrokenPipeError):
         threading.Thread(target=_interrupt_when_stdin_closes, daemon=True).start()
         try:
-            say(result={"survey": survey, "download": download}[job](connect(repo), say))
+            remote = connect(repo)
+            say(result=survey(remote) if job == "survey" else download(remote, say, shard))
         except Exception as cause:  # noqa: BLE001 - the parent shows it as the launch's failure
             error = _explain(cause, repo.id)
             say(status=error.status, body=error.to_body())
@@ -111,4 +122,5 @@ def main(job: str, repo: HubRepo) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], HubRepo(**json.loads(sys.argv[2])))
+    source, part = map(json.loads, sys.argv[2:])
+    main(sys.argv[1], HubRepo(**source), part and Shard(**part))

@@ -5,7 +5,7 @@ import os
 import shutil
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from hashlib import file_digest
 from importlib.util import find_spec
@@ -41,7 +41,7 @@ class Remote(ABC):
         """Into the cache. It goes on from what an interrupted download left."""
 
     @abstractmethod
-    def request(self, name: str) -> requests.Response:
+    def request(self, name: str, headers: Mapping[str, str] = {}) -> requests.Response:
         """A file as a stream, of which only what is read is transferred."""
 
     @contextmanager
@@ -86,9 +86,10 @@ class _HuggingFace(Remote):
         self._revision = Path(path).parents[name.count("/")].name
         return Path(path)
 
-    def request(self, name: str) -> requests.Response:
+    def request(self, name: str, headers: Mapping[str, str] = {}) -> requests.Response:
         hf.get_hf_file_metadata(url := self._url(name))  # whose errors tell gated from missing
-        return requests.get(url, headers=build_hf_headers(), stream=True, timeout=_TIMEOUT_SECONDS)
+        headers = {**build_hf_headers(), **headers}
+        return requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
 
     def _url(self, name: str) -> str:
         return hf.hf_hub_url(self.repo.id, name, revision=self._revision)
@@ -109,7 +110,7 @@ class _HuggingFace(Remote):
                 return
             with partial.open("ab") as sink:
                 had = sink.tell()
-                _check_room(file.size - had, folder)
+                check_room(file.size - had, folder)
                 if had < file.size:
                     http_get(
                         self._url(name),
@@ -155,8 +156,10 @@ class _ModelScope(Remote):
             )
         return Path(path)
 
-    def request(self, name: str) -> requests.Response:
-        response = self._api.legacy.download_stream(self.repo.id, "model", name, self._revision)
+    def request(self, name: str, headers: Mapping[str, str] = {}) -> requests.Response:
+        response = self._api.legacy.download_stream(
+            self.repo.id, "model", name, self._revision, dict(headers)
+        )
         return cast(requests.Response, response)
 
 
@@ -183,14 +186,15 @@ class _OpenMind(Remote):
             )
         return path
 
-    def request(self, name: str) -> requests.Response:
+    def request(self, name: str, headers: Mapping[str, str] = {}) -> requests.Response:
         from openmind_hub import build_om_headers, om_hub_url
 
         url = om_hub_url(self.repo.id, name, revision=self.repo.revision)
-        return requests.get(url, headers=build_om_headers(), stream=True, timeout=_TIMEOUT_SECONDS)
+        headers = {**build_om_headers(), **headers}
+        return requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
 
 
-def _check_room(size: int, folder: Path) -> None:
+def check_room(size: int, folder: Path) -> None:
     if size > (free := shutil.disk_usage(folder).free):
         raise LaunchError(
             f"The download needs {size >> 20:,} MiB more in {folder}, and {free >> 20:,} MiB are "

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from xinf.model.blocks import Blocks, Shard
+
 _MAX_LAYERS = 10_000  # a config that claims more is refused for its size all the same
 
 
@@ -16,6 +18,7 @@ class Demand:
     max_kv_bytes: int
     kv_bytes_per_token: int = 0
     context_length: int = 0  # the whole of it, which the least KV may not hold
+    blocks: Blocks | None = None  # if it is to be cut into stages
 
     @property
     def context_kv_bytes(self) -> int:
@@ -65,6 +68,7 @@ class Grant:
     gpu_count: int = 0  # on this worker
     memory_share: float = 1.0  # of each of its devices, the weights and the KV cache together
     node: Node | None = None
+    shard: Shard | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,44 +82,53 @@ class Architecture:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
         fields = {**config, **(config.get("text_config") or {})}
-        num_layers = _number(fields, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
-        num_layers = min(num_layers, _MAX_LAYERS) - _number(fields, "num_kv_shared_layers")
+        num_layers = count_layers(fields) - first_number(fields, "num_kv_shared_layers")
         dtype = fields.get("dtype") or fields.get("torch_dtype")
         return cls(
-            kv_values_per_token=sum(_kv_values(fields, layer) for layer in range(num_layers)),
+            kv_values_per_token=sum(kv_values(fields, layer) for layer in range(num_layers)),
             context_length=_context_length(fields) or None,
             bytes_per_value=2 if dtype in ("bfloat16", "float16") else 4,
         )
 
 
+def count_layers(fields: Mapping[str, Any]) -> int:
+    names = "num_hidden_layers", "n_layer", "n_layers", "num_layers"
+    return min(first_number(fields, *names), _MAX_LAYERS)
+
+
 def _context_length(fields: Mapping[str, Any]) -> int:
-    length = _number(fields, "max_position_embeddings", "n_positions", "max_seq_len")
+    length = first_number(fields, "max_position_embeddings", "n_positions", "max_seq_len")
     rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
     if rope.get("rope_type", rope.get("type")) == "yarn":  # often added without raising the length
-        stretched = _number(rope, "original_max_position_embeddings") * (rope.get("factor") or 1)
+        stretched = first_number(rope, "original_max_position_embeddings") * (
+            rope.get("factor") or 1
+        )
         return max(length, int(stretched))
     return length
 
 
-def _kv_values(fields: Mapping[str, Any], layer: int) -> int:
+def kv_values(fields: Mapping[str, Any], layer: int) -> int:
     kinds = fields.get("layer_types") or fields.get("layers_block_type") or []
     kind = kinds[layer] if layer < len(kinds) else None
-    period, offset = _number(fields, "attn_layer_period") or 1, _number(fields, "attn_layer_offset")
+    period, offset = (
+        first_number(fields, "attn_layer_period") or 1,
+        first_number(fields, "attn_layer_offset"),
+    )
     if kind in ("conv", "linear_attention", "mamba") or layer % period != offset % period:
         return 0
     exceptions = fields.get("per_layer_config") or {}
     fields = {**fields, **next((v for k, v in exceptions.items() if int(k) == layer), {})}
-    if latent_width := _number(fields, "kv_lora_rank"):
-        return latent_width + _number(fields, "qk_rope_head_dim")
-    heads = _number(fields, "num_attention_heads", "n_head", "n_heads", "num_heads") or 1
+    if latent_width := first_number(fields, "kv_lora_rank"):
+        return latent_width + first_number(fields, "qk_rope_head_dim")
+    heads = first_number(fields, "num_attention_heads", "n_head", "n_heads", "num_heads") or 1
     is_multi_query = fields.get("multi_query") and not fields.get("new_decoder_architecture")
-    kv_heads = 1 if is_multi_query else _number(fields, "num_key_value_heads", "num_kv_heads")
-    width = _number(fields, "global_head_dim" if kind == "full_attention" else "", "head_dim")
-    hidden_size = _number(fields, "hidden_size", "n_embd", "n_embed", "d_model")
+    kv_heads = 1 if is_multi_query else first_number(fields, "num_key_value_heads", "num_kv_heads")
+    width = first_number(fields, "global_head_dim" if kind == "full_attention" else "", "head_dim")
+    hidden_size = first_number(fields, "hidden_size", "n_embd", "n_embed", "d_model")
     return 2 * (kv_heads or heads) * (width or hidden_size // heads)
 
 
-def _number(fields: Mapping[str, Any], *names: str) -> int:
+def first_number(fields: Mapping[str, Any], *names: str) -> int:
     """The first of these fields that holds a positive integer, or 0."""
     values = (fields.get(name) for name in names)
     return next((value for value in values if type(value) is int and value > 0), 0)

@@ -115,6 +115,7 @@ class LaunchRequest(Placement):
 
     replica: ReplicaCount = 1
     n_worker: Annotated[int, Field(ge=1, le=1000, strict=True)] = 1  # that each replica spans
+    shards: Annotated[int, Field(ge=1, le=64, strict=True)] = 1  # stages, each on its own worker
     replica_config: list[ReplicaConfig] = Field(default=[], max_length=1000)
     request_limits: Annotated[int, Field(ge=0, lt=2**31, strict=True)] | None = None  # per replica
     idle_timeout: Annotated[float, Field(gt=0, le=10**9)] | None = None  # in seconds
@@ -205,6 +206,7 @@ class PlannedReplica(Reply):
     reserved_bytes: int  # with the KV cache
     kv_bytes: int
     rank: int = 0  # among the parts of a replica that spans workers
+    layers: tuple[int, int] | None = None  # of a stage: its first, and the one after its last
 
 
 class LaunchPlan(Launched):
@@ -262,6 +264,7 @@ class ModelDescription(Reply):
     language: list[str] | None = None  # and `model_lang` again
     replica: int = 1
     n_worker: int = 1
+    shards: int = 1
     request_limits: int | None = None
     address: str
     accelerators: list[str] = []

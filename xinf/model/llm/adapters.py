@@ -35,6 +35,7 @@ class AdapterShelf:
         return name in self._engine.adapters and self._engine.adapters[name].path == path
 
     async def _read(self, name: str, path: str) -> None:
+        assert self._engine.read_adapter is not None, "an engine of stages is given no adapter"
         adapter = await asyncio.to_thread(self._engine.read_adapter, name, path)
         self.unload(name)
         self._engine.use_adapters({**self._engine.adapters, name: adapter})

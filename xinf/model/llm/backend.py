@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from xinf.engine.engine import EngineInfo, EngineStats
+from xinf.engine.pipeline import Stage
 from xinf.engine.request import Output, Request
 from xinf.model.backends import Backend
 from xinf.model.llm.stock_vocabulary import StockVocabulary
@@ -39,6 +40,10 @@ class LLMBackend(Backend):
 
         `path` is the model's folder, or its first GGUF file.
         """
+
+    def load_stage(self, path: Path, cache_dir: Path, grant: Grant) -> Stage:
+        """In place of `load`, if it `has_stages` and the grant has a shard."""
+        raise NotImplementedError
 
     def read_vocabulary(self, path: Path, engine: TokenEngine) -> Vocabulary:
         """Called after `load`, and in the same way."""

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from xinf.engine.options import EngineOptions
+from xinf.engine.pipeline import Stage
 from xinf.model.backends import BUILT_IN, Installation, register_backend
 from xinf.model.llm.backend import LLMBackend, TokenEngine
 from xinf.model.llm.transformers.footprint import footprint
 from xinf.model.llm.transformers.quantization import METHODS
+from xinf.model.llm.transformers.stage.cuts import legal_cuts
 from xinf.model.memory import Footprint, Grant
 from xinf.model.options import parse_options
 from xinf.model.spec import ModelSpec
@@ -20,7 +22,7 @@ from xinf.model.spec import ModelSpec
 @register_backend
 class TransformersBackend(LLMBackend):
     name = BUILT_IN
-    changes_adapters = True
+    changes_adapters = has_stages = True
     preload = (
         "xinf.model.llm.transformers.loader",
         "xinf.model.llm.transformers.kernels.cpu.kernels",
@@ -51,12 +53,25 @@ class TransformersBackend(LLMBackend):
     def footprint(self, config: Mapping[str, Any], weight_bytes: int) -> Footprint:
         return footprint(self.options, config, weight_bytes)
 
+    def staged_footprint(
+        self, config: Mapping[str, Any], weight_bytes: int, count: int
+    ) -> Footprint:
+        return footprint(self.options, config, weight_bytes, legal_cuts(config, count, "shards"))
+
     def load(self, spec: ModelSpec, path: Path, cache_dir: Path, grant: Grant) -> TokenEngine:
         from xinf.model.llm.transformers.loader import load_engine
 
         # The process sees only the GPU that it was given, whatever index was asked for.
         options = replace(self.options, device=grant.device_kind)
         return load_engine(path, options, cache_dir, grant.kv_bytes)
+
+    def load_stage(self, path: Path, cache_dir: Path, grant: Grant) -> Stage:
+        from xinf.model.llm.transformers.loader import load_stage
+
+        assert grant.shard is not None
+        return load_stage(
+            path, replace(self.options, device=grant.device_kind), cache_dir, grant.shard
+        )
 
 
 @cache

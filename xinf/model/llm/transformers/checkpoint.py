@@ -14,7 +14,9 @@ from transformers.quantizers.auto import AutoQuantizationConfig
 
 from xinf.errors import LaunchError
 from xinf.model import files
+from xinf.model.blocks import Shard
 from xinf.model.llm.transformers.quantization import method_of, settings_in
+from xinf.model.llm.transformers.stage.pruning import StageCheckpoint
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -40,8 +42,16 @@ def is_quantized(model: nn.Module) -> bool:
     return getattr(model, "is_quantized", False)
 
 
-def load_model(folder: Path, device: torch.device, dtype_name: str, **arguments: Any) -> Any:
+def load_model(
+    folder: Path,
+    device: torch.device,
+    dtype_name: str,
+    shard: Shard | None = None,
+    **arguments: Any,
+) -> Any:
     """On an accelerator everything has one dtype. On a CPU only the matrices are ever narrow."""
+    stage = StageCheckpoint(folder, shard) if shard else None
+    arguments |= {"auto_class": stage} if stage else {}
     is_trusted = arguments.get("trust_remote_code", False)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=is_trusted).to_dict()
     if settings := settings_in(config):
@@ -56,7 +66,9 @@ def load_model(folder: Path, device: torch.device, dtype_name: str, **arguments:
     if device.type != "cpu":
         return _from_pretrained(folder, dtype=dtype_name, **arguments).to(device)
     if dtype_name == "auto":
-        dtype, other_shapes = _stored_dtype(folder)
+        dtype, other_shapes = _stored_dtype(
+            list(stage.tensors.values()) if stage else _tensors(folder)
+        )
     else:
         dtype, other_shapes = getattr(torch, dtype_name), set()
 
@@ -74,13 +86,16 @@ def load_model(folder: Path, device: torch.device, dtype_name: str, **arguments:
         return _from_pretrained(folder, dtype=torch.float32, **arguments)
 
 
-def _stored_dtype(folder: Path) -> tuple[torch.dtype, set[torch.Size]]:
-    """The dtype of most of the checkpoint, and the shapes of tensors that have another."""
-    tensors = [
+def _tensors(folder: Path) -> list[Tensor]:
+    return [
         tensor
         for path in weight_files(folder)
         for tensor in load_state_dict(str(path), map_location="meta").values()
     ]
+
+
+def _stored_dtype(tensors: list[Tensor]) -> tuple[torch.dtype, set[torch.Size]]:
+    """The dtype of most of the checkpoint, and the shapes of tensors that have another."""
     sizes: Counter[torch.dtype] = Counter()
     for tensor in tensors:
         sizes[tensor.dtype] += tensor.numel()

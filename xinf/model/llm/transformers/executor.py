@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from xinf.engine.guide import Guide
+from xinf.engine.guide import Guides, Masks
 from xinf.engine.step import Admission, Chunk, Step, StepResult
-from xinf.errors import XinfError
 from xinf.model.llm.transformers.kernels.paging import Readout
 from xinf.model.llm.transformers.sampling import Sampler, forbid
 from xinf.model.llm.transformers.scores import predict, score
@@ -25,23 +23,30 @@ class ModelExecutor:
         self._runner = runner
         self._admissions: dict[int, Admission] = {}
         self._samplers: dict[int, Sampler] = {}
-        self._guides: dict[int, Guide] = {}
+        self._guides = Guides()
         self._held: dict[int, Tensor] = {}  # logits from an earlier step, which may wait for a mask
 
     @torch.inference_mode()
     def __call__(self, step: Step) -> StepResult:
+        self.admit(step)
+        try:
+            readout = self._runner(step)
+        finally:  # only now, so that masks are computed during the forward pass
+            masks = self._guides.masks_for(step)
+        return self.finish(step, readout, masks)
+
+    def admit(self, step: Step) -> None:
         for sequence_id in step.released:
-            for state in (self._admissions, self._samplers, self._guides, self._held):
+            for state in (self._admissions, self._samplers, self._held):
                 state.pop(sequence_id, None)
         for admission in step.admitted:
             self._admissions[admission.sequence_id] = admission
             self._samplers[admission.sequence_id] = Sampler(admission)
-            if admission.guide is not None:
-                self._guides[admission.sequence_id] = admission.guide
-            if admission.logits is not None:  # a context's forks have the same tensor
-                self._held[admission.sequence_id] = cast(Tensor, admission.logits)
+            if admission.logits is not None:
+                self._held[admission.sequence_id] = torch.tensor(admission.logits)
 
-        result, (all_logits, hidden) = StepResult(), self._runner(step)
+    def finish(self, step: Step, readout: Readout, masks: Masks) -> StepResult:
+        result, (all_logits, hidden) = StepResult(), readout
         ids = [chunk.sequence_id for chunk in step.chunks if chunk.needs_logits]
         if scored := [chunk for chunk in step.chunks if chunk.num_scored]:
             num_scored = sum(chunk.num_scored for chunk in scored)
@@ -50,7 +55,7 @@ class ModelExecutor:
             assert hidden is not None
             self._read(read, all_logits, hidden, result)
         logits = all_logits[: len(ids)].float()
-        masks = self._ready_masks([*self._held, *ids], result) if self._guides else {}
+        result.errors.update((id_, why) for id_, why in masks.items() if isinstance(why, str))
         if self._held or not all(self._can_sample(id_, masks) for id_ in ids):
             ids, logits = self._set_aside(ids, logits, masks, result)
         if ids:
@@ -80,22 +85,12 @@ class ModelExecutor:
             else:
                 result.errors[chunk.sequence_id] = _NOT_FINITE
 
-    def _can_sample(self, sequence_id: int, masks: dict[int, bytes]) -> bool:
-        is_late = sequence_id in self._guides and sequence_id not in masks
-        return self._admissions[sequence_id].samples and not is_late
-
-    def _ready_masks(self, ids: list[int], result: StepResult) -> dict[int, bytes]:
-        masks = {}
-        for sequence_id in self._guides.keys() & ids:
-            try:
-                if (mask := self._guides[sequence_id].mask()) is not None:
-                    masks[sequence_id] = mask
-            except XinfError as error:
-                result.errors[sequence_id] = error.message
-        return masks
+    def _can_sample(self, sequence_id: int, masks: Masks) -> bool:
+        is_ready = isinstance(masks.get(sequence_id, b""), bytes)
+        return is_ready and self._admissions[sequence_id].samples
 
     def _set_aside(
-        self, ids: list[int], logits: Tensor, masks: dict[int, bytes], result: StepResult
+        self, ids: list[int], logits: Tensor, masks: Masks, result: StepResult
     ) -> tuple[list[int], Tensor]:
         """Of these rows and the held ones, those to sample now."""
         held, self._held = self._held, {}
@@ -106,20 +101,19 @@ class ModelExecutor:
             elif self._admissions[sequence_id].samples:
                 self._held[sequence_id] = row.clone()  # a view would keep the whole batch's
             elif _are_finite(row):
-                result.logits[sequence_id] = row.clone()
+                result.logits[sequence_id] = row.cpu().numpy().copy()
             else:
                 result.errors[sequence_id] = _NOT_FINITE
-        return [*rows], torch.stack([*rows.values()]) if rows else logits[:0]
+        ready = [row.to(logits.device) for row in rows.values()]
+        return [*rows], torch.stack(ready) if rows else logits[:0]
 
-    def _sample(
-        self, ids: list[int], logits: Tensor, masks: dict[int, bytes], result: StepResult
-    ) -> None:
+    def _sample(self, ids: list[int], logits: Tensor, masks: Masks, result: StepResult) -> None:
         unchanged: dict[int, Tensor] = {}
         for sequence_id, row in zip(ids, logits, strict=True):
             if self._admissions[sequence_id].logprobs is not None:
                 unchanged[sequence_id] = row[None].clone()
-            if sequence_id in masks:
-                forbid(row, masks[sequence_id])
+            if isinstance(mask := masks.get(sequence_id), bytes):
+                forbid(row, mask)
             self._samplers[sequence_id].perturb(row)
         peaks, tokens = logits.max(dim=-1)
         for sequence_id, peak, token in zip(ids, peaks.tolist(), tokens.tolist(), strict=True):

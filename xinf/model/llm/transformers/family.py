@@ -10,6 +10,7 @@ import transformers
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from xinf.engine.options import EngineOptions
+from xinf.model.blocks import Shard
 from xinf.model.discovery import discover
 from xinf.model.llm.transformers.checkpoint import load_model
 from xinf.model.llm.transformers.kernels.paging import Forward, Pages
@@ -30,7 +31,9 @@ class Family:
         self.layer_types, layer_arguments = get_layer_types_and_kwargs(self.config)
         self.windows: list[int | None] = [kind.get("sliding_window") for kind in layer_arguments]
 
-    def load(self, folder: Path, device: torch.device, options: EngineOptions) -> Any:
+    def load(
+        self, folder: Path, device: torch.device, options: EngineOptions, shard: Shard | None = None
+    ) -> Any:
         # The default, PyTorch's fused attention, would silently leave the softcap out.
         has_softcap = getattr(self.config, "attn_logit_softcapping", None)
         attention = "eager" if has_softcap else None
@@ -38,6 +41,7 @@ class Family:
             folder,
             device,
             options.torch_dtype,
+            shard,
             auto_class=(
                 transformers.AutoModelForImageTextToText
                 if self._loads_encoder

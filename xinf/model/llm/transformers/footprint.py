@@ -11,6 +11,7 @@ from xinf.engine.options import (
     pages_for,
 )
 from xinf.model.llm.transformers.quantization import method_of
+from xinf.model.llm.transformers.stage.cuts import with_blocks
 from xinf.model.memory import Architecture, Demand, Footprint
 
 _PROCESS_BYTES = 600 * 2**20  # Python, torch and transformers
@@ -19,7 +20,10 @@ _USEFUL_CONTEXT = 2048  # a context that nobody asked for may shrink to this
 _PATCHES = 2**14  # of a large image. The true limit is the processor's, which no config states
 
 
-def footprint(options: EngineOptions, config: Mapping[str, Any], weight_bytes: int) -> Footprint:
+def footprint(
+    options: EngineOptions, config: Mapping[str, Any], weight_bytes: int, cuts: tuple[int, ...] = ()
+) -> Footprint:
+    """With `cuts`, it also says how the memory divides among stages."""
     model = Architecture.from_config(config)
     context = options.context_length or model.context_length or UNSTATED_CONTEXT_LENGTH
     least = options.kv_cache_tokens or options.context_length or min(context, _USEFUL_CONTEXT)
@@ -37,13 +41,14 @@ def footprint(options: EngineOptions, config: Mapping[str, Any], weight_bytes: i
             weights = weight_bytes * per_weight * 8 // method.expands_from_bits
         else:
             weights = weight_bytes
-        return Demand(
+        whole = Demand(
             fixed_bytes=overhead + weights + encoding * per_kv_value,
             min_kv_bytes=_whole_pages(least) * per_token,
             max_kv_bytes=_whole_pages(most) * per_token,
             kv_bytes_per_token=per_token,
             context_length=_whole_pages(context),
         )
+        return with_blocks(whole, config, cuts, overhead, per_weight) if cuts else whole
 
     return Footprint(
         cpu=demand(host_bytes, asked if options.tuned_kernels else 4, 4),

@@ -2,8 +2,9 @@
 
 import gc
 import logging
-from contextlib import nullcontext
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,24 @@ import torch
 import transformers
 
 from xinf.engine.adapter import Adapter
-from xinf.engine.cores import sharing_cores
+from xinf.engine.cores import P, R, Stepper, sharing_cores
 from xinf.engine.engine import Engine, EngineInfo
 from xinf.engine.options import PAGE_SIZE, UNSTATED_CONTEXT_LENGTH, EngineOptions, pages_for
 from xinf.engine.page_pool import PagePool
+from xinf.engine.pipeline import Stage
 from xinf.engine.request import Request, SamplingParams
 from xinf.engine.scheduler import Limits, Scheduler
-from xinf.engine.step import Executor
 from xinf.errors import InvalidRequestError, LaunchError
+from xinf.model.blocks import Shard
 from xinf.model.llm.transformers import device as devices
 from xinf.model.llm.transformers.adapters.peft_files import read_adapter
 from xinf.model.llm.transformers.checkpoint import is_quantized
-from xinf.model.llm.transformers.executor import ModelExecutor
+from xinf.model.llm.transformers.executor import ModelExecutor, Runner
 from xinf.model.llm.transformers.family import Family, family_of, is_image_text
 from xinf.model.llm.transformers.kernels.reference import Kernels
+from xinf.model.llm.transformers.packed import PackedRunner
 from xinf.model.llm.transformers.runner_choice import Choice, RunnerChooser, choose_kernels
+from xinf.model.llm.transformers.stage.executor import StageExecutor
 from xinf.model.llm.transformers.stand_ins import exact_layers
 from xinf.model.llm.transformers.verdicts import Verdicts
 from xinf.model.llm.transformers.vision.probe import Probe
@@ -38,6 +42,15 @@ logger = logging.getLogger(__name__)
 _MIN_CONTEXT_LENGTH = 8
 
 
+@dataclass(frozen=True)
+class _Parts:
+    model: Any
+    runner: Runner
+    scheduler: Scheduler
+    info: EngineInfo
+    adapters: dict[str, Adapter]
+
+
 def load_engine(
     folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int | None = None
 ) -> Engine:
@@ -45,10 +58,29 @@ def load_engine(
 
     Without `kv_bytes`, KV gets a share of the memory that is free once the weights are loaded.
     """
+    with _loading(options):
+        return _load(folder, options, cache_dir, kv_bytes)
+
+
+def load_stage(folder: Path, options: EngineOptions, cache_dir: Path, shard: Shard) -> Stage:
+    if options.runner == "padded":
+        raise LaunchError("A model in stages needs the packed runner. Leave the runner out.")
+    options = replace(options, runner="packed", kv_cache_tokens=shard.kv_tokens)
+    with _loading(options):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        parts = _assemble(folder, config, options, cache_dir, 0, shard=shard)
+    assert isinstance(parts.runner, PackedRunner)
+    compute = _on_cores(StageExecutor(parts.runner, shard.is_last), options, parts.info)
+    summary = f"{shard.count} stages, {parts.info.summary}"
+    return Stage(compute, parts.scheduler, replace(parts.info, summary=summary))
+
+
+@contextmanager
+def _loading(options: EngineOptions) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(options.num_threads or devices.default_threads())
     try:
-        return _load(folder, options, cache_dir, kv_bytes)
+        yield
     except LaunchError:
         raise
     except Exception as error:
@@ -59,7 +91,14 @@ def _load(folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int |
     """A model whose images cannot be served exactly is served for text alone."""
     is_trusted = options.trust_remote_code
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=is_trusted)
-    build = partial(_build, folder, config, options, cache_dir, kv_bytes)
+
+    def build(processor: Processor | None) -> Engine:
+        parts = _assemble(folder, config, options, cache_dir, kv_bytes, processor)
+        execute = _on_cores(ModelExecutor(parts.runner), options, parts.info)
+        engine = Engine(parts.scheduler, execute, parts.info, partial(read_adapter, parts.model))
+        engine.use_adapters(parts.adapters)
+        return engine
+
     reason = None
     if is_image_text(config):
         try:
@@ -82,23 +121,25 @@ def _load(folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int |
     return engine
 
 
-def _build(
+def _assemble(
     folder: Path,
     config: Any,
     options: EngineOptions,
     cache_dir: Path,
     kv_bytes: int | None,
-    processor: Processor | None,
-) -> Engine:
+    processor: Processor | None = None,
+    shard: Shard | None = None,
+) -> _Parts:
     device = devices.choose_device(options.device)
     family = family_of(config, _context_length(config, options), with_images=bool(processor))
-    model = family.load(folder, device, options)
+    model = family.load(folder, device, options, shard)
     try:
         adapters = {name: read_adapter(model, name, at) for name, at in options.adapters.items()}
     except InvalidRequestError as error:
         raise LaunchError(error.message, param="peft_model_config", code=error.code) from None
+    layers = shard and (shard.start, shard.end)
     circumstances = devices.device_name(device), options.torch_dtype, options.mm_processor_kwargs
-    verdicts = Verdicts(cache_dir, folder, type(model).__name__, *circumstances)
+    verdicts = Verdicts(cache_dir, folder, type(model).__name__, layers, *circumstances)
     if is_quantized(model):
         kernels = Kernels()  # and its weights stay as they are
     else:
@@ -118,21 +159,23 @@ def _build(
     if context_length < family.context_length:
         logger.warning("The context is cut to %d tokens, which is all that fits.", context_length)
     limits = Limits(context_length, options.max_num_seqs, budget, options.max_queued_requests)
-    limits = replace(limits, max_positions=_reach(config, context_length))
-    executor: Executor = ModelExecutor(choice.runner)
     scratch = PagePool(choice.num_pages, PAGE_SIZE, cache_prefixes=False)
-    _warm_up(executor, Scheduler(scratch, limits), next(iter(adapters.values()), None))
-    if device.type == "cpu" and not options.num_threads:
-        executor = sharing_cores(executor, torch.get_num_threads(), torch.set_num_threads)
+    _warm_up(choice.runner, Scheduler(scratch, limits), next(iter(adapters.values()), None))
+    reach, depth = _reach(config, context_length), shard.count if shard else 1
+    limits = replace(limits, max_positions=reach, steps_in_flight=depth)
     cache_prefixes = choice.is_paged and options.enable_prefix_caching
     pool = PagePool(choice.num_pages, PAGE_SIZE, cache_prefixes=cache_prefixes)
     summary = f"{choice.name}, {kernels.name}"
     vision = probe.vision(context_length, options.image_detail or "high") if probe else None
     info = EngineInfo(context_length, family.config.vocab_size, str(device), summary, vision=vision)
     info = _with_contexts(info, model, family, choice)
-    engine = Engine(Scheduler(pool, limits), executor, info, partial(read_adapter, model))
-    engine.use_adapters(adapters)
-    return engine
+    return _Parts(model, choice.runner, Scheduler(pool, limits), info, adapters)
+
+
+def _on_cores(execute: Stepper[P, R], options: EngineOptions, info: EngineInfo) -> Stepper[P, R]:
+    if info.device != "cpu" or options.num_threads:
+        return execute
+    return sharing_cores(execute, torch.get_num_threads(), torch.set_num_threads)
 
 
 def _with_contexts(info: EngineInfo, model: Any, family: Family, choice: Choice) -> EngineInfo:
@@ -187,8 +230,9 @@ def _count_pages(
     return num_pages
 
 
-def _warm_up(execute: Executor, scheduler: Scheduler, adapter: Adapter | None) -> None:
+def _warm_up(runner: Runner, scheduler: Scheduler, adapter: Adapter | None) -> None:
     """A real prefill and decode, so that the first request finds everything compiled."""
+    execute = ModelExecutor(runner)
     scheduler.add(Request("greedy", (0, 1, 2), SamplingParams(0), max_tokens=2))
     scheduler.add(Request("sampled", (0, 1, 2), SamplingParams(1), max_tokens=2), adapter=adapter)
     while step := scheduler.schedule():

@@ -27,13 +27,16 @@ class PackedRunner:
         self._pages = pages
         self._device = device
 
-    def __call__(self, step: Step) -> Readout:
+    def __call__(
+        self, step: Step, incoming: Tensor | None = None, reads_all: bool = False
+    ) -> Readout:
+        """The last two arguments are for a stage, as in `PackedBatch`."""
         for source, target in step.copies:
             for pages in self._pages.values():
                 pages.keys[target], pages.values[target] = pages.keys[source], pages.values[source]
         if not step.chunks:
-            return Readout(torch.empty(0))
-        return self._forward(PackedBatch(step.chunks, self._device))
+            return Readout(torch.empty(0, device=self._device))
+        return self._forward(PackedBatch(step.chunks, self._device, incoming, reads_all))
 
 
 class PagedModel:
@@ -82,7 +85,7 @@ class PagedModel:
                 layer_windows=self._windows,
                 tokens_ahead=images.ahead(),
             ).logits
-        is_read = any(chunk.read for chunk in cache.batch.chunks)
+        is_read = cache.batch.reads_all or any(chunk.read for chunk in cache.batch.chunks)
         return Readout(logits[0], decoded[0][0][0, cache.batch.logit_rows] if is_read else None)
 
 

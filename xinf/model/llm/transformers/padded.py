@@ -77,7 +77,7 @@ class PaddedRunner:
                     logits[chunk.sequence_id] = own
         wanted = [logits[chunk.sequence_id][-1:] for chunk in step.chunks if chunk.needs_logits]
         wanted += [self._scored_rows(chunk, logits) for chunk in step.chunks if chunk.num_scored]
-        return Readout(torch.cat(wanted) if wanted else torch.empty(0))
+        return Readout(torch.cat(wanted) if wanted else torch.empty(0, device=self._model.device))
 
     def _take_note(self, step: Step) -> None:
         for sequence_id in step.released:

@@ -1,4 +1,4 @@
-"""What adapters and given embeddings change in a packed pass through stock modules."""
+"""What adapters, given embeddings and an earlier stage change in a pass through stock modules."""
 
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from xinf.model.llm.transformers.adapters.rows import Owners, adapted
 from xinf.model.llm.transformers.hooks import after
 from xinf.model.llm.transformers.kernels.paging import PackedBatch
+from xinf.model.llm.transformers.stage.pruning import Inlet
 
 
 @contextmanager
@@ -24,6 +25,9 @@ def edited_rows(
         if batch.embeddings is not None:
             overwrite = partial(_overwrite, *batch.embeddings)
             edits.enter_context(after(model.get_input_embeddings(), overwrite))
+        if (incoming := batch.incoming) is not None and only is None:
+            inlet = next(each for each in model.modules() if isinstance(each, Inlet))
+            edits.enter_context(after(inlet, lambda *_: incoming.to(batch.device)[None]))
         yield
 
 

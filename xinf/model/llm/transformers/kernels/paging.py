@@ -36,9 +36,17 @@ class Scoring:
 class PackedBatch:
     """A step's chunks laid end to end, one row per token. Tensors are made when first needed."""
 
-    def __init__(self, chunks: Sequence[Chunk], device: torch.device) -> None:
+    def __init__(
+        self,
+        chunks: Sequence[Chunk],
+        device: torch.device,
+        incoming: Tensor | None = None,
+        reads_all: bool = False,
+    ) -> None:
         self.chunks = chunks
         self.device = device
+        self.incoming = incoming  # the hidden state that an earlier stage ended with
+        self.reads_all = reads_all  # every row's hidden state, for a later stage
         *self.first_rows, self.num_rows = accumulate((len(c.tokens) for c in chunks), initial=0)
 
     @cached_property
@@ -52,6 +60,8 @@ class PackedBatch:
     @cached_property
     def logit_rows(self) -> Tensor:
         """The rows to sample after, then those that score a prompt, then those that are read."""
+        if self.reads_all:
+            return torch.arange(self.num_rows, device=self.device)
         chunks = list(zip(self.first_rows, self.chunks, strict=True))
         sampled = [row + len(c.tokens) - 1 for row, c in chunks if c.needs_logits]
         scored = [row + i for row, c in chunks for i in range(c.num_scored)]

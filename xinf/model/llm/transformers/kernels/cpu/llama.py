@@ -25,7 +25,8 @@ class FusedLlama:
         self._decoder, self._head = model.get_decoder(), model.get_output_embeddings()
         if (activation := self._decoder.config.hidden_act) != "silu":
             raise ValueError(f"the activation is {activation}, not silu")
-        attn, mlp = self._decoder.layers[0].self_attn, self._decoder.layers[0].mlp
+        first = min(pages)  # a stage has only some of the layers
+        attn, mlp = self._decoder.layers[first].self_attn, self._decoder.layers[first].mlp
         self._head_width = attn.head_dim
 
         def buffers(width: int) -> Tensor:
@@ -38,7 +39,7 @@ class FusedLlama:
         self._gate, self._up = buffers(mlp.up_proj.out_features)
         self._cos, self._sin = buffers(attn.head_dim)
         heads, threads = self._heads(self._queries), torch.get_num_threads()
-        self._scratch = attention.scratch_for(pages[0], heads, threads)
+        self._scratch = attention.scratch_for(pages[first], heads, threads)
         self._program = self._build(None)
         self._sites = Sites()
 
@@ -46,7 +47,8 @@ class FusedLlama:
         rows, embed = batch.num_rows, self._decoder.embed_tokens
         described = attention.describe(batch, min(torch.get_num_threads(), len(self._scratch)))
         with edited_rows(self._model, batch, only=(embed, self._head)):
-            self._hidden[:rows] = embedded = embed(batch.tokens)
+            embedded = embed(batch.tokens) if batch.incoming is None else batch.incoming
+            self._hidden[:rows] = embedded
             ImageRows(batch.chunks, batch.device).overwrite("inputs_embeds", self._hidden)
             cos, sin = self._decoder.rotary_emb(embedded, batch.positions[None])
             self._cos[:rows], self._sin[:rows] = cos[0], sin[0]
@@ -67,6 +69,7 @@ class FusedLlama:
             *(
                 stage
                 for index, layer in enumerate(self._decoder.layers)
+                if index in self._pages
                 for stage in self._stages(layer, self._pages[index], self._windows[index], sites)
             )
         )

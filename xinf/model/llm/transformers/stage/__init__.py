@@ -1,0 +1,1 @@
+"""One stage of a model whose layers are divided among several."""

@@ -1,0 +1,40 @@
+"""Carries out one stage's part of each step."""
+
+import torch
+from torch import Tensor
+
+from xinf.engine.guide import Masks
+from xinf.engine.pipeline import Hidden
+from xinf.engine.step import Step, StepResult
+from xinf.model.llm.transformers.executor import ModelExecutor
+from xinf.model.llm.transformers.packed import PackedRunner
+
+
+class StageExecutor:
+    """All but the last keep nothing between steps except KV."""
+
+    def __init__(self, runner: PackedRunner, is_last: bool) -> None:
+        self._runner = runner
+        self._sampler = ModelExecutor(runner) if is_last else None
+
+    @torch.inference_mode()
+    def __call__(
+        self, step: Step, hidden: Hidden | None, masks: Masks
+    ) -> Hidden | StepResult | None:
+        if self._sampler is not None:
+            self._sampler.admit(step)
+            return self._sampler.finish(step, self._runner(step, _unpacked(hidden, step)), masks)
+        outgoing = self._runner(step, _unpacked(hidden, step), reads_all=True).hidden
+        return None if outgoing is None else _packed(outgoing)
+
+
+def _packed(rows: Tensor) -> Hidden:
+    data = rows.contiguous().view(torch.uint8).cpu().numpy().tobytes()
+    return Hidden(str(rows.dtype).removeprefix("torch."), data)
+
+
+def _unpacked(hidden: Hidden | None, step: Step) -> Tensor | None:
+    if hidden is None:
+        return None
+    values = torch.frombuffer(bytearray(hidden.data), dtype=getattr(torch, hidden.dtype))
+    return values.view(sum(len(chunk.tokens) for chunk in step.chunks), -1)
