@@ -1,7 +1,9 @@
 """Which layers go where. It is only arithmetic, so the devices are made up."""
 
 import random
+from dataclasses import replace
 from itertools import combinations, pairwise
+from math import inf
 
 import pytest
 
@@ -52,18 +54,21 @@ def test_layers_follow_free_memory_and_the_ends_count_their_tables():
 
 
 @pytest.mark.parametrize("seed", range(50))
-def test_a_plan_is_found_whenever_any_legal_one_fits(seed):
+def test_the_most_even_of_the_legal_plans_that_fit_is_found(seed):
     draw = random.Random(seed)
     cuts = tuple(sorted(draw.sample(range(1, 12), 6)))
     blocks = Blocks(5, draw.randint(0, 30), 10, tuple(draw.choices(range(4), k=12)), cuts)
     rooms = [draw.randint(20, 150) for _ in range(3)]
 
-    def fits(stages):
-        loads = (5 + blocks.weight_bytes(*own) + blocks.kv_bytes(*own, 2) for own in stages)
-        return all(load <= room for load, room in zip(loads, rooms, strict=True))
+    def cost(stages):
+        loads = [blocks.weight_bytes(*own) + blocks.kv_bytes(*own, 2) for own in stages]
+        pairs = zip(loads, rooms, strict=True)
+        return sum(load**2 / (room - 5) if 5 + load <= room else inf for load, room in pairs)
 
     plans = [list(pairwise((0, *chosen, 12))) for chosen in combinations(cuts, 2)]
-    assert divide(blocks, rooms, tokens=2) in (list(filter(fits, plans)) or [None])
+    least = min(map(cost, plans))
+    best = [plan for plan in plans if least < inf and cost(plan) == pytest.approx(least)]
+    assert divide(blocks, rooms, tokens=2) in (best or [None])
 
 
 def test_a_model_that_fits_no_gpu_is_spread_over_the_roomiest():
@@ -91,6 +96,13 @@ def test_workers_on_one_host_do_not_count_its_memory_twice():
     assert layers(spot) == [("a:1", 0, 40), ("a:2", 40, 80)]
 
 
+@pytest.mark.parametrize(("spare_gib", "homes"), [(90, ["b:1", "c:1"]), (10, ["a:1", "b:1"])])
+def test_the_worker_where_a_stage_crashed_is_used_again_only_if_it_is_needed(spare_gib, homes):
+    reports = [worker("a:1", cpu=120), worker("b:1", cpu=100), worker("c:1", cpu=spare_gib)]
+    [spot] = Room(reports).place(replace(need(2), avoid="a:1"), 1)
+    assert [part.worker for part in spot.parts] == homes
+
+
 def test_a_refusal_gives_the_whole_need_and_each_workers_room():
     refusal = Room([worker("a:1", cpu=60), worker("b:1", cpu=50)]).refusal("big", need(2), 1)
     assert "133.84 GiB in whole layers over 2 workers" in refusal.message
@@ -106,6 +118,9 @@ def test_layers_that_share_kv_stay_together():
     ("config", "count", "reason"),
     [
         (LLAMA_70B | {"num_hidden_layers": 2}, 3, "has 2 layers. It can have at most 2 stages"),
+        (LLAMA_70B | {"num_hidden_layers": None}, 2, "2 to 512 layers .* gives none"),
+        (LLAMA_70B | {"num_hidden_layers": 10**12}, 2, "2 to 512 layers .* gives more"),
+        (GEMMA_4 | {"num_hidden_layers": 3}, 4, "at most 3 stages"),
         (GEMMA_4, 6, "those from 4 on share their KV and must stay together"),
         (GEMMA_4 | {"hidden_size_per_layer_input": 256}, 2, "also reads the tokens' embeddings"),
         (LLAMA_70B | {"model_type": "jamba"}, 2, "This one is 'jamba'"),

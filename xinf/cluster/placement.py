@@ -213,9 +213,13 @@ class Room:
         return spot
 
     def _take_stages(
-        self, workers: list[str], need: Need, gpu_count: int, kv_share: float, _: "_Crowding"
+        self, workers: list[str], need: Need, gpu_count: int, kv_share: float, crowding: "_Crowding"
     ) -> Spot | None:
         """Room for one replica whose layers are divided among the roomiest workers."""
+        if need.avoid in workers:
+            others = [worker for worker in workers if worker != need.avoid]
+            if spot := self._take_stages(others, need, gpu_count, kv_share, crowding):
+                return spot
         demand, count = _demand(need, gpu_count), need.constraints.n_worker
         blocks, per_token = demand.blocks, max(demand.kv_bytes_per_token, 1)
         assert blocks is not None

@@ -15,22 +15,27 @@ FAMILIES = frozenset(
     mixtral phi3 qwen2 qwen3 qwen3_moe""".split()
 )
 
+_MAX_LAYERS = 512  # plans are made in the supervisor's loop. The deepest real models have about 130
+
 
 def legal_cuts(config: Mapping[str, Any], count: int, param: str) -> tuple[int, ...]:
     """The layers that a later stage may start with. Raises unless there are enough."""
     family, num_layers = config.get("model_type"), count_layers(config)
     lender = _first_lender(config)
-    cuts = tuple(range(1, num_layers if lender is None else lender + 1))
+    cuts = tuple(range(1, num_layers if lender is None else min(lender + 1, num_layers)))
     if family not in FAMILIES:
         problem = f"only these families can be cut: {', '.join(sorted(FAMILIES))}"
         problem += f". This one is {family!r:.80}"
+    elif not 2 <= num_layers <= _MAX_LAYERS:
+        problem = f"a model needs 2 to {_MAX_LAYERS} layers to be cut, and this one's config.json"
+        problem += f" gives {'more' if num_layers > _MAX_LAYERS else num_layers or 'none'}"
     elif first_number(config, "hidden_size_per_layer_input"):
         problem = "each layer of this model also reads the tokens' embeddings, so it cannot be cut"
     elif len(cuts) + 1 < count:
         problem = f"this model has {num_layers} layers"
         if lender is not None:
             problem += f", and those from {lender} on share their KV and must stay together"
-        problem += f". It can have at most {len(cuts) + 1} stages"
+        problem += f". It can have at most {len(cuts) + 1} stage{'s' * bool(cuts)}"
     else:
         return cuts
     raise InvalidRequestError(f"{param}: {problem}.", param=param, code="illegal_cut")
