@@ -36,7 +36,7 @@ class Hub(ThreadingHTTPServer):
         self.requests = []
         self.transfers = []  # each file that was sent, and the byte at which it began
         self.trickle = False  # after the first 32 MiB of a file, send next to nothing
-        self.hang_up_at = None  # once, after this many bytes of a file
+        self.hang_up_at = None  # once, after this many bytes of a file or a range
         self.has_ranges = True  # with an end, and not only from a byte on
         self.range_bytes = 0
         self.open_transfers = 0
@@ -96,8 +96,12 @@ class _Handler(BaseHTTPRequestHandler):
         if last and hub.has_ranges:
             with hub.files[name].open("rb") as source:
                 source.seek(start)
-                self._reply(206, headers, source.read(int(last) + 1 - start))
-            hub.range_bytes += int(last) + 1 - start
+                body = source.read(int(last) + 1 - start)
+            headers["Content-Length"] = len(body)
+            if hub.hang_up_at and len(body) > hub.hang_up_at:
+                body, hub.hang_up_at = body[: hub.hang_up_at], None
+            hub.range_bytes += len(body)
+            self._reply(206, headers, body)
             return
         start = 0 if last else start
         if start:

@@ -3,11 +3,13 @@
 import json
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import requests
 from filelock import FileLock
 
 from xinf.errors import LaunchError
@@ -17,6 +19,7 @@ from xinf.model.hubs import OnBytes, Remote, check_room
 _MAX_HEADER_BYTES = 10**8  # the format's own limit
 _PIECE_BYTES = 2**20
 _THREADS = 8
+_BREAKS = requests.ConnectionError, requests.exceptions.ChunkedEncodingError
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,15 +106,20 @@ def _runs(tensors: list[_Tensor]) -> list[tuple[str, int, int]]:
 
 
 def _read(remote: Remote, file: str, start: int, end: int) -> Iterator[bytes]:
-    headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-    with remote.request(file, headers) as response:
-        response.raise_for_status()
-        at = start if response.status_code == 206 else 0  # a mirror may ignore the range
-        for piece in response.iter_content(_PIECE_BYTES):
-            yield piece[max(start - at, 0) : end - at]
-            if (at := at + len(piece)) >= end:
-                return
-    raise LaunchError(f"The download of {file} broke off. Launch again, and it will go on.")
+    """A connection that breaks is opened again, for as long as each one brings something."""
+    while start < end:
+        asked_from = start
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        with remote.request(file, headers) as response, suppress(*_BREAKS):
+            response.raise_for_status()
+            at = start if response.status_code == 206 else 0  # a mirror may ignore the range
+            for piece in response.iter_content(_PIECE_BYTES):
+                yield (wanted := piece[start - at : end - at])
+                at, start = at + len(piece), start + len(wanted)
+                if start == end:
+                    return
+        if start == asked_from:
+            raise LaunchError(f"The download of {file} broke off. Launch again, and it will go on.")
 
 
 def _size(tensors: Iterable[_Tensor]) -> int:

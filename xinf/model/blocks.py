@@ -10,6 +10,9 @@ from typing import TypeVar
 T = TypeVar("T")
 
 FOLDER = "xinf-blocks"  # in a snapshot: a file for each block that was downloaded on its own
+WEIGHT_BYTES = (
+    f"{FOLDER}/weight_bytes"  # of the whole model, for a plan that is made without the hub
+)
 
 NEEDS_SAFETENSORS = "Only weights that are stored as safetensors can be cut into stages."
 

@@ -57,6 +57,15 @@ async def survey(source: HubRepo | Path) -> Survey:
     if cached := await asyncio.to_thread(_survey_cached, source):
         return cached
     try:
+        return await _survey_hub(source)
+    except LaunchError:
+        if in_part := await asyncio.to_thread(_survey_blocks, source):
+            return in_part
+        raise
+
+
+async def _survey_hub(source: HubRepo) -> Survey:
+    try:
         async with asyncio.timeout(_SURVEY_SECONDS):
             found = await _ask_hub("survey", source, lambda *_: None)
     except TimeoutError:
@@ -71,6 +80,15 @@ async def survey(source: HubRepo | Path) -> Survey:
 def _find_blocks(repo: HubRepo, shard: Shard | None) -> Path | None:
     folder = snapshot_folder(repo)
     return folder if shard and blocks.files_of(shard, folder) else None
+
+
+def _survey_blocks(repo: HubRepo) -> Survey | None:
+    """So that stages that have their blocks need no hub, as after a restart of the supervisor."""
+    folder = snapshot_folder(repo)
+    with suppress(OSError, ValueError):
+        weight_bytes = int((folder / blocks.WEIGHT_BYTES).read_text())
+        return None if repo.gguf else Survey.of_config(folder / "config.json", weight_bytes)
+    return None
 
 
 def _survey_cached(repo: HubRepo) -> Survey | None:

@@ -41,7 +41,7 @@ def download(remote: Remote, say: Say, shard: Shard | None = None) -> dict[str, 
     weights = files.weight_files(sizes) if shard else []
     if not all(name.endswith(".safetensors") for name in weights):
         raise LaunchError(blocks.NEEDS_SAFETENSORS)
-    sizes = {name: size for name, size in sizes.items() if name not in weights}
+    weight_bytes = sum(sizes.pop(name) for name in weights)
     done, finished, total = 0, 0, sum(sizes.values())
 
     def on_bytes(count: int) -> None:
@@ -63,6 +63,7 @@ def download(remote: Remote, say: Say, shard: Shard | None = None) -> dict[str, 
         own = BlockDownload(remote, weights, shard, folder)
         total += own.num_bytes
         own.run(on_bytes)
+        (folder / blocks.WEIGHT_BYTES).write_text(str(weight_bytes))
     return {"path": str(folder)}
 
 
