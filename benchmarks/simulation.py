@@ -25,6 +25,7 @@ TIMING = Timing(worker_timeout=15, request_wait=60, min_residence=10, eviction_d
 
 _INFO = ModelInfo(("generate",), context_length=2048, device="cuda", summary="simulated")
 _CONFIG = {  # whose context takes 1 GiB of KV cache
+    "model_type": "llama",
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
     "hidden_size": 4096,

@@ -57,6 +57,7 @@ class Controller:
         self.fleet = Fleet(timing.worker_timeout, self._remembered, clock())
         self.surveyor = Surveyor(self.fleet, connect, self.record, self.next_pass, clock)
         self._ready_since: dict[str, float] = {}  # by group id
+        self._serving: dict[str, Group] = {}  # by id: those that may have requests
         self._failed: set[str] = set()  # group ids, while any of their parts is reported
         self._preparing: dict[Deployment, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -138,11 +139,14 @@ class Controller:
         for deployment in by_launch.values():
             deployment.replicas, deployment.ready = [], []
         ready_since, failed, accounted_for, crashes = {}, set(), set(), []
+        were_serving, self._serving = self._serving, {}
         for group in groups_in(self.fleet.reports()):
             if (owner := by_launch.get(group.assignment.launch.id)) is None:
                 continue
             owner.replicas += group.parts
             owner.was_placed = True
+            if group.stage in ("ready", "draining"):
+                self._serving[group.id] = group
             if group.stage == "ready":
                 owner.ready.append(group.head)
                 ready_since[group.id] = self._ready_since.get(group.id, now)
@@ -151,11 +155,9 @@ class Controller:
                 if group.id not in self._failed:
                     crashes.append((owner, group, now - self._ready_since.get(group.id, now)))
             else:
-                if group.stage == "failed" and group.id in self._ready_since:
-                    leaver = next(p for p in group.parts[1:] if p.status.stage == "draining")
-                    self._lose_part(
-                        leaver.status, f"The worker at {leaver.worker} is shutting down."
-                    )
+                earlier_group = were_serving.get(group.id)
+                if earlier_group and (left := group.leaver_since(earlier_group)):
+                    self._lose_part(left.status, f"The worker at {left.worker} is shutting down.")
                 continue
             accounted_for.add(group.head.status.id)
         self._ready_since, self._failed = ready_since, failed

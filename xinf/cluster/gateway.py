@@ -11,13 +11,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from xinf.cluster.deployment import Deployment
+from xinf.cluster.fleet import Placed
+from xinf.cluster.groups import as_loss_of
 from xinf.cluster.joining import Doorman
 from xinf.cluster.link import Generation, ReplicaLink, Request
 from xinf.cluster.placement import NO_MEMORY
 from xinf.cluster.polling import answers
 from xinf.cluster.replica import Replica
 from xinf.cluster.routing import Router
-from xinf.cluster.state import ReplicaStatus
 from xinf.cluster.supervisor import Supervisor, not_ready
 from xinf.cluster.transport import connect
 from xinf.engine.engine import EngineStats
@@ -139,13 +140,13 @@ class Gateway:
         deployment = self.supervisor.deployments.find(uid)
         if not deployment.ready:
             raise not_ready(deployment)
-        links = [self._link(placed.status) for placed in deployment.ready]
+        links = [self._link(placed) for placed in deployment.ready]
         return _total(await asyncio.gather(*(link.replica.stats() for link in links)))
 
     async def all_stats(self) -> dict[tuple[str, str], EngineStats | None]:
         """Of each ready replica, by uid and replica id. `None` if it did not answer in time."""
         calls = {
-            (deployment.uid, placed.status.id): self._link(placed.status).replica.stats()
+            (deployment.uid, placed.status.id): self._link(placed).replica.stats()
             for deployment in self.supervisor.deployments.all()
             for placed in deployment.ready
         }
@@ -198,7 +199,7 @@ class Gateway:
 
     async def _unload(self, deployment: Deployment, name: str) -> None:
         """A replica that does not hear of it keeps the weights, but no request names them."""
-        replicas = {p.status.id: self._link(p.status).replica for p in deployment.ready}
+        replicas = {p.status.id: self._link(p).replica for p in deployment.ready}
         await answers({id_: r.unload_adapter(name) for id_, r in replicas.items()}, _ASIDE_SECONDS)
 
     async def _admit(self, deployment: Deployment, generation: Generation) -> None:
@@ -242,24 +243,31 @@ class Gateway:
 
     def _trusted_links(self, deployment: Deployment) -> dict[str, ReplicaLink]:
         since = asyncio.get_running_loop().time() - _SUSPICION_SECONDS
-        links = ((placed.status.id, self._link(placed.status)) for placed in deployment.ready)
+        links = ((placed.status.id, self._link(placed)) for placed in deployment.ready)
         return {replica_id: link for replica_id, link in links if link.last_failure < since}
 
-    def _ready(self, uid: str, replica_id: str | None) -> ReplicaStatus | None:
+    def _ready(self, uid: str, replica_id: str | None) -> Placed | None:
         deployments = self.supervisor.deployments
         ready = deployments.find(uid).ready if uid in deployments else ()
-        return next((placed.status for placed in ready if placed.status.id == replica_id), None)
+        return next((placed for placed in ready if placed.status.id == replica_id), None)
 
     def _link_to(self, uid: str, replica_id: str | None) -> ReplicaLink:
-        if (status := self._ready(uid, replica_id)) is None:
+        if (placed := self._ready(uid, replica_id)) is None:
             raise UnavailableError(f"This replica of {uid!r} has stopped.")
-        return self._link(status)
+        return self._link(placed)
 
-    def _link(self, replica: ReplicaStatus) -> ReplicaLink:
+    def _link(self, placed: Placed) -> ReplicaLink:
+        replica = placed.status
         if replica.id not in self._links:
             self._prune(self.supervisor.deployments.all())
-            self._links[replica.id] = ReplicaLink(self._dial(replica.address, replica.id))
+            peer = self._dial(replica.address, replica.id)
+            self._links[replica.id] = ReplicaLink(peer, partial(self._explain, placed))
         return self._links[replica.id]
+
+    def _explain(self, placed: Placed, error: XinfError) -> XinfError:
+        """Requests see a first stage go before its worker does. A terminated one is no loss."""
+        is_wanted = placed.status.assignment.launch.uid in self.supervisor.deployments
+        return as_loss_of(placed, error) if is_wanted else error
 
     def _prune(self, deployments: Iterable[Deployment]) -> None:
         """A new replica often means that an old one is gone."""

@@ -55,15 +55,33 @@ class Group:
     @property
     def failure(self) -> tuple[Placed, XinfError]:
         """The part that is to blame, and why. A stage may be reporting the loss of the next."""
-        part = self.culprit or self.head
+        crashed = [part for part in self.parts if part.status.stage == "failed"]
+        part = next((each for each in crashed if not _blames_next(each)), crashed[-1])
         error = part.status.error or LaunchError("Its worker gave no cause.")
-        if error.code == NEXT_STAGE_LOST:
+        if _blames_next(part):
             rank = part.status.assignment.rank + 1
-            part = next((each for each in self.parts if each.status.assignment.rank == rank), part)
-        if shard := part.status.assignment.shard:
-            message = f"{shard.title}, on the worker at {part.worker}, is lost. {error}"
-            error = type(error)(message, param=error.param, code=error.code)
-        return part, error
+            blamed = next((p for p in self.parts if p.status.assignment.rank == rank), None)
+            if blamed is None:
+                return part, error
+            part = blamed
+        return part, as_loss_of(part, error)
+
+    def leaver_since(self, earlier: Self) -> Placed | None:
+        """A later part that is on its way out or gone. With no requests of its own, it is quick."""
+        staying = {part.status.id for part in self.parts if part.status.stage in ALIVE}
+        return next((part for part in earlier.parts[1:] if part.status.id not in staying), None)
+
+
+def as_loss_of(part: Placed, error: XinfError) -> XinfError:
+    """The error, which names the part if that is a stage."""
+    if (shard := part.status.assignment.shard) is None:
+        return error
+    message = f"{shard.title}, on the worker at {part.worker}, is lost. {error}"
+    return type(error)(message, param=error.param, code=error.code)
+
+
+def _blames_next(part: Placed) -> bool:
+    return part.status.error is not None and part.status.error.code == NEXT_STAGE_LOST
 
 
 def groups_in(reports: Iterable[WorkerReport]) -> list[Group]:

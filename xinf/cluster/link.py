@@ -134,8 +134,12 @@ class Generation:
 class ReplicaLink:
     """Polls only while it has requests, so an idle model costs nothing."""
 
-    def __init__(self, replica: Replica) -> None:
+    def __init__(
+        self, replica: Replica, explain: Callable[[XinfError], XinfError] = lambda error: error
+    ) -> None:
+        """`explain` rewords the error of a replica that can no longer be polled."""
         self.replica = replica
+        self._explain = explain
         self.last_failure = float("-inf")  # by the event loop's clock
         self._caller = uuid4().hex
         self._cursor = 0
@@ -257,7 +261,7 @@ class ReplicaLink:
                     batch = await self.replica.poll(self._caller, self._cursor)
                 self._deliver(batch)
         except XinfError as error:
-            self.fail(error)
+            self.fail(self._explain(error))
         finally:
             self._is_polling = False
 
