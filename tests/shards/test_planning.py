@@ -109,6 +109,14 @@ def test_a_refusal_gives_the_whole_need_and_each_workers_room():
     assert "cpu:0 of b:1 has 50.00 GiB" in refusal.message
 
 
+@pytest.mark.parametrize("field", ["hidden_size", "vocab_size", "head_dim"])
+def test_a_size_beyond_any_float_is_refused_like_any_other(field):
+    room = Room([worker("a:1", cpu=60), worker("b:1", cpu=50)])
+    wanted = need(2, LLAMA_70B | {field: 10**400})
+    assert room.place(wanted, 1) == []
+    assert "not enough memory" in room.refusal("big", wanted, 1).message
+
+
 def test_layers_that_share_kv_stay_together():
     [spot] = Room([worker("a:1", cpu=400), worker("b:1", cpu=150)]).place(need(2, GEMMA_4), 1)
     assert layers(spot) == [("a:1", 0, 4), ("b:1", 4, 9)]
@@ -121,6 +129,7 @@ def test_layers_that_share_kv_stay_together():
         (LLAMA_70B | {"num_hidden_layers": None}, 2, "2 to 512 layers .* gives none"),
         (LLAMA_70B | {"num_hidden_layers": 10**12}, 2, "2 to 512 layers .* gives more"),
         (GEMMA_4 | {"num_hidden_layers": 3}, 4, "at most 3 stages"),
+        (LLAMA_70B | {"model_type": ["llama"]}, 2, "only these families"),
         (GEMMA_4, 6, "those from 4 on share their KV and must stay together"),
         (GEMMA_4 | {"hidden_size_per_layer_input": 256}, 2, "also reads the tokens' embeddings"),
         (LLAMA_70B | {"model_type": "jamba"}, 2, "This one is 'jamba'"),

@@ -7,6 +7,7 @@ from typing import Any
 from xinf.model.blocks import Blocks, Shard
 
 _MAX_LAYERS = 10_000  # a config that claims more is refused for its size all the same
+_MAX_NUMBER = 2**63  # likewise, and products of a few of these still fit a float
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,4 +132,4 @@ def kv_values(fields: Mapping[str, Any], layer: int) -> int:
 def first_number(fields: Mapping[str, Any], *names: str) -> int:
     """The first of these fields that holds a positive integer, or 0."""
     values = (fields.get(name) for name in names)
-    return next((value for value in values if type(value) is int and value > 0), 0)
+    return min(next((each for each in values if type(each) is int and each > 0), 0), _MAX_NUMBER)

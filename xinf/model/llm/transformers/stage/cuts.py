@@ -23,7 +23,7 @@ def legal_cuts(config: Mapping[str, Any], count: int, param: str) -> tuple[int, 
     family, num_layers = config.get("model_type"), count_layers(config)
     lender = _first_lender(config)
     cuts = tuple(range(1, num_layers if lender is None else min(lender + 1, num_layers)))
-    if family not in FAMILIES:
+    if str(family) not in FAMILIES:
         problem = f"only these families can be cut: {', '.join(sorted(FAMILIES))}"
         problem += f". This one is {family!r:.80}"
     elif not 2 <= num_layers <= _MAX_LAYERS:
