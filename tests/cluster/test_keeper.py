@@ -12,7 +12,7 @@ pytestmark = pytest.mark.anyio
 
 
 async def test_a_stop_that_the_download_swallows_still_starts_no_process(tmp_path, monkeypatch):
-    async def fetch(source, on_progress):
+    async def fetch(source, on_progress, shard):
         with suppress(asyncio.CancelledError):
             await asyncio.Future()
         return source
