@@ -123,7 +123,7 @@ def test_a_checkpoint_with_a_tensor_missing_is_refused(tmp_path):
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt_oss", "qwen3_5_text", "jamba"])
 def test_a_model_wholly_in_16_bits_as_on_a_gpu_keeps_its_runner(name, tmp_path, monkeypatch):
-    def load_narrow(self, folder, device, options):
+    def load_narrow(self, folder, device, options, shard):
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
 
     monkeypatch.setattr(family.Family, "load", load_narrow)

@@ -277,7 +277,7 @@ def test_wrong_processor_options_fail_the_launch(options, complaint, saved):
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
 def test_a_model_wholly_in_16_bits_as_on_a_gpu_takes_images(name, tmp_path, monkeypatch):
-    def load_narrow(self, folder, device, options):
+    def load_narrow(self, folder, device, options, shard):
         auto_class = transformers.AutoModelForImageTextToText
         return auto_class.from_pretrained(folder, dtype=torch.bfloat16)
 
