@@ -15,10 +15,14 @@ from benchmarks.loadgen import WORKLOADS
 from benchmarks.measurements import Metric, measure
 from benchmarks.report import growth_report, report
 from benchmarks.servers import SERVERS, Server, Setup, Xinf
+from benchmarks.shards import measure_shards
 
 Figures = Iterator[tuple[Metric, float]]
 
-FEATURES: dict[str, Callable[[Xinf], Figures]] = {"contexts": measure_contexts}
+FEATURES: dict[str, Callable[[Xinf], Figures]] = {
+    "contexts": measure_contexts,
+    "shards": measure_shards,
+}
 
 
 @click.command(context_settings={"show_default": True})

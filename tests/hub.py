@@ -36,7 +36,9 @@ class Hub(ThreadingHTTPServer):
         self.requests = []
         self.transfers = []  # each file that was sent, and the byte at which it began
         self.trickle = False  # after the first 32 MiB of a file, send next to nothing
-        self.hang_up_at = None  # once, after this many bytes of a file
+        self.hang_up_at = None  # once, after this many bytes of a file or a range
+        self.has_ranges = True  # with an end, and not only from a byte on
+        self.range_bytes = 0
         self.open_transfers = 0
         self._digests = {}
 
@@ -88,8 +90,20 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_file(self, name, size):
         hub = self.server
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")[0])
+        first, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")
+        start = int(first)
         headers = {"X-Repo-Commit": COMMIT, "ETag": hub.digest(name)}
+        if last and hub.has_ranges:
+            with hub.files[name].open("rb") as source:
+                source.seek(start)
+                body = source.read(int(last) + 1 - start)
+            headers["Content-Length"] = len(body)
+            if hub.hang_up_at and len(body) > hub.hang_up_at:
+                body, hub.hang_up_at = body[: hub.hang_up_at], None
+            hub.range_bytes += len(body)
+            self._reply(206, headers, body)
+            return
+        start = 0 if last else start
         if start:
             headers["Content-Range"] = f"bytes {start}-{size - 1}/{size}"
         self._reply(206 if start else 200, headers | {"Content-Length": size - start})
