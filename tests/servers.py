@@ -7,17 +7,15 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import openai
 import psutil
 import requests
 
+from tests.cache import SHARED_CACHE
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
-
-# Compiled kernels and check verdicts, shared by all test servers so that only one launch pays.
-SHARED_CACHE = Path(__file__).parent.parent / ".xinf_cache"
 
 
 def free_port():

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from tests.cache import SHARED_CACHE
 from tests.engine.tiny_models import save_tiny_model
-from tests.servers import SHARED_CACHE
 from xinf.model.llm.transformers.kernels.cpu.jit import keep_compiled_code_in
 from xinf.model.llm.transformers.verdicts import code_version
 

@@ -7,8 +7,8 @@ from threading import Event
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from tests.cache import SHARED_CACHE
 from tests.engine.tiny_models import CONTEXT
-from tests.servers import SHARED_CACHE
 from xinf.engine.options import EngineOptions
 from xinf.engine.request import Request, SamplingParams
 from xinf.model.llm.transformers.loader import load_engine

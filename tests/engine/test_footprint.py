@@ -4,12 +4,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.cache import SHARED_CACHE
 from tests.engine.tiny_models import CONTEXT, FAMILIES, save_tiny_model
-from tests.servers import SHARED_CACHE
 from xinf.engine.options import EngineOptions
 from xinf.model.llm.transformers.footprint import footprint
 from xinf.model.llm.transformers.loader import load_engine
-from xinf.model.memory import Architecture
+from xinf.model.memory import Architecture, Grant
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 
@@ -28,7 +28,9 @@ def test_kv_estimated_from_the_config_is_what_the_stock_cache_holds(family, tmp_
 def test_the_least_grant_holds_exactly_one_context(tiny_llama, runner):
     options = EngineOptions(context_length=CONTEXT, runner=runner, device="cpu")
     demand = footprint(options, json.loads((tiny_llama / "config.json").read_text()), 0).cpu
-    stats = load_engine(tiny_llama, options, SHARED_CACHE, demand.min_kv_bytes).stats()
+    stats = load_engine(
+        tiny_llama, options, SHARED_CACHE, Grant("cpu", demand.min_kv_bytes)
+    ).stats()
     assert stats.total_pages * stats.page_size == CONTEXT
 
 

@@ -7,11 +7,11 @@ import pytest
 
 from tests.cluster.test_placement import GIB, worker
 from xinf.cluster.placement import Need, Room
-from xinf.cluster.sharding import divide
 from xinf.cluster.state import Constraints
 from xinf.errors import InvalidRequestError
 from xinf.model.blocks import Blocks
 from xinf.model.llm.transformers.backend import TransformersBackend
+from xinf.model.sharding import divide
 
 LLAMA_70B = {
     "model_type": "llama",

@@ -102,7 +102,9 @@ def test_three_stages_fetch_only_their_share_and_answer_as_the_whole_does(cluste
             fork = context.fork()
             assert fork.generate(max_tokens=24, temperature=0)["text"] == expected[0]
             assert fork.generate(guided_choice=[" yes", " no"])["text"] in (" yes", " no")
-        with pytest.raises(xinf.InvalidRequestError, match="in shards takes no adapters"):
+        with pytest.raises(
+            xinf.InvalidRequestError, match="in shards, or on several GPUs, takes no adapters"
+        ):
             client.load_adapter("cut", "sql", "/adapters/sql")
         assert [each["is_complete"] for each in client.list_cached_models()] == [False] * 3
         client.terminate_model("cut")

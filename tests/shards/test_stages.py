@@ -11,6 +11,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+from tests.cache import SHARED_CACHE
 from tests.engine.driving import (
     GREEDY,
     TIGHT,
@@ -22,7 +23,6 @@ from tests.engine.driving import (
 )
 from tests.engine.tiny_models import FAMILIES, VOCAB_SIZE, save_tiny_model
 from tests.model.test_quantized import with_bitsandbytes, with_fp8
-from tests.servers import SHARED_CACHE
 from xinf.engine.engine import Engine
 from xinf.engine.options import EngineOptions
 from xinf.engine.pipeline import FirstStage, LaterStage

@@ -90,9 +90,11 @@ def _changeable(deployment: Deployment) -> Mapping[str, str]:
     if deployment.ending is not None:
         raise deployment.ending
     backend = deployment.launch.backend
-    if deployment.launch.constraints.is_sharded:
+    is_spread = backend.has_stages and any((p.n_gpu or 0) > 1 for p in deployment.launch.places)
+    if deployment.launch.constraints.is_sharded or is_spread:
         raise InvalidRequestError(
-            "A model in shards takes no adapters.", code="unsupported_operation"
+            "A model in shards, or on several GPUs, takes no adapters.",
+            code="unsupported_operation",
         )
     if not backend.changes_adapters:
         advice = " Give them at launch, with --lora-modules." if backend.kind == "LLM" else ""

@@ -12,12 +12,12 @@ from typing import Self
 
 from xinf.cluster.groups import Group
 from xinf.cluster.roster import Roster, abridged
-from xinf.cluster.sharding import divide, spare_tokens
 from xinf.cluster.state import Constraints, Device, Launch, WorkerReport
 from xinf.engine.options import PAGE_SIZE
 from xinf.errors import InvalidRequestError, XinfError
 from xinf.model.blocks import Shard
 from xinf.model.memory import Demand, Footprint
+from xinf.model.sharding import divide, spare_tokens
 
 KV_SHARE = 0.25  # of the room that a replica's weights leave; the rest is for later models
 NO_MEMORY = "insufficient_memory"

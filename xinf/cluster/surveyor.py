@@ -45,6 +45,8 @@ class Surveyor:
             backend, sizes = launch.backend, (files.config, files.weight_bytes)
             if launch.constraints.is_sharded:
                 return launch, backend.staged_footprint(*sizes, launch.constraints.n_worker)
+            if backend.has_stages and (n_gpu := max(p.n_gpu or 0 for p in launch.places)) > 1:
+                backend.staged_footprint(*sizes, n_gpu, "n_gpu")  # for its refusal
             return launch, backend.footprint(*sizes)
         except XinfError:
             raise

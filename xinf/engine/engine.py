@@ -186,7 +186,11 @@ class Engine:
         outputs, self._aborted = self._aborted, []
         while self._in_flight and self._in_flight[0][1].done():
             step, result = self._in_flight.popleft()
-            if error := result.exception():
+            error = result.exception()
+            if isinstance(error, MemoryError) and not self._in_flight:
+                logger.warning("A step ran out of memory. Its requests go on in smaller ones.")
+                outputs += self._scheduler.shrink(step, f"The model ran out of memory: {error}")
+            elif error:
                 message = "A step failed. Its requests end, and the engine carries on."
                 logger.error(message, exc_info=error)
                 outputs += self._scheduler.fail(step, f"The model failed: {error!r}")

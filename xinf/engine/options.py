@@ -20,6 +20,8 @@ class EngineOptions:
     max_queued_requests: int = 256
     kv_cache_tokens: int | None = None
     enable_prefix_caching: bool = True
+    speculative_tokens: int | None = None  # the most that are guessed in one step
+    quantization: Literal["int8"] | None = None
     device: str | None = None
     torch_dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     runner: Literal["auto", "packed", "padded"] = "auto"

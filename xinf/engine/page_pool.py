@@ -78,13 +78,21 @@ class PagePool:
 
     def num_missing(self, sequence: Sequence) -> int:
         end = sequence.end_of_mask(sequence.num_scheduled_tokens)
-        return self.pages_for(end) - len(sequence.pages)
+        return max(self.pages_for(end) - len(sequence.pages), 0)
 
     def grow(self, sequence: Sequence) -> bool:
         """Add the pages that the sequence's next tokens need. All or nothing."""
         if not (num_missing := self.num_missing(sequence)):
             return True
         self._shed(sequence)
+        if num_missing > self.num_pages - self.num_used:
+            return False
+        sequence.pages += [self._allocate() for _ in range(num_missing)]
+        return True
+
+    def reserve(self, sequence: Sequence, length: int) -> bool:
+        """Add pages for tokens that it does not have yet, if nobody has to give any up."""
+        num_missing = self.pages_for(length) - len(sequence.pages)
         if num_missing > self.num_pages - self.num_used:
             return False
         sequence.pages += [self._allocate() for _ in range(num_missing)]
@@ -98,7 +106,9 @@ class PagePool:
         """
         if not self._cache_prefixes:
             return
-        num_full = self._plain_pages(sequence, sequence.num_scheduled_tokens)
+        num_full = self._plain_pages(
+            sequence, min(sequence.num_scheduled_tokens, len(sequence.tokens))
+        )
         for number in range(len(sequence.prefixes), num_full):
             prefix = sequence.prefixes[-1] if number else EMPTY_PREFIX
             entry = self._index.add(prefix, self._content(sequence, number), sequence.pages[number])

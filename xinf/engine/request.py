@@ -25,6 +25,10 @@ class SamplingParams:
     seed: int | None = None
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, bias)
 
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
 
 class Constraint(Protocol):
     """One request's place in a grammar. An outside engine reads `lark` and enforces it itself."""

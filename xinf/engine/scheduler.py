@@ -1,7 +1,7 @@
 """Decides what each step computes."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from xinf.engine.adapter import Adapter
@@ -11,7 +11,7 @@ from xinf.engine.page_pool import PagePool
 from xinf.engine.parking import Parking
 from xinf.engine.request import FinishReason, Output, Request, TokenScore
 from xinf.engine.sequence import Sequence
-from xinf.engine.step import Admission, Chunk, Step, StepResult
+from xinf.engine.step import PENDING, Admission, Chunk, Step, StepResult
 from xinf.engine.vision import Encodable
 from xinf.errors import InvalidRequestError, OverloadedError
 
@@ -24,7 +24,9 @@ class Limits:
     max_queued_requests: int
     max_scored_tokens: int = 256  # of prompts, in one step: each takes a row of logits
     max_positions: int | None = None  # for a context that outgrows `context_length` by dropping
-    steps_in_flight: int = 1  # among which the running sequences are divided
+    steps_in_flight: int = 1  # among which the sequences are divided, unless it looks ahead
+    looks_ahead: bool = False  # schedule a sequence's next token before its last has been sampled
+    max_guessed_tokens: int = 0  # in one step
 
 
 @dataclass(slots=True)
@@ -42,6 +44,7 @@ class _Budget:
 
     tokens: int
     scored_tokens: int
+    guessed_tokens: int
 
     def room_for(self, sequence: Sequence) -> int:
         if sequence.owes_prompt_scores:
@@ -71,6 +74,7 @@ class Scheduler:
         self._with_pages: dict[int, Sequence] = {}  # running, or finished but still in flight
         self._released: list[int] = []
         self._ids = count()
+        self._max_running, self._num_halvings = limits.max_num_seqs, 0  # until memory runs out
 
     def max_length(self, history: History) -> int:
         """A sequence holds at most one context's worth of pages, however many it has dropped."""
@@ -90,6 +94,8 @@ class Scheduler:
                 f"The model's queue is full: it holds {len(self._by_request_id)} requests. "
                 "Try again shortly."
             )
+        if not self._by_request_id:
+            self._max_running, self._num_halvings = self.limits.max_num_seqs, 0
         max_length = self.max_length(request.history)
         if request.max_tokens is not None:
             max_length = min(max_length, len(request.prompt) + request.max_tokens)
@@ -110,22 +116,30 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or None when nothing can be done until a step returns or a request."""
+        limits = self.limits
+        if limits.looks_ahead and any(s.is_in_flight and _must_wait(s) for s in self.running):
+            return None  # or the batch would fall into two, which take turns
         chunks: list[Chunk] = []
         admitted: list[Admission] = []
-        budget = _Budget(self.limits.max_num_batched_tokens, self.limits.max_scored_tokens)
+        tokens = max(limits.max_num_batched_tokens >> self._num_halvings, 1)
+        budget = _Budget(tokens, limits.max_scored_tokens, limits.max_guessed_tokens)
         has_room = self._make_room()
-        seats = -(-len(self.running) // self.limits.steps_in_flight)
+        seats = -(-len(self.running) // (1 if limits.looks_ahead else limits.steps_in_flight))
         for sequence in self.running:
             if not budget.tokens or len(chunks) == seats or self.pool.num_missing(sequence):
                 break
             if sequence.num_unscheduled_tokens and budget.room_for(sequence):
                 chunks.append(self._take_chunk(sequence, budget))
+            elif limits.looks_ahead and (chunk := self._look_ahead(sequence, budget)):
+                chunks.append(chunk)
         while has_room and (admission := self._admit_next(budget)):
             admitted.append(admission)
             if self.running[-1].num_unscheduled_tokens and budget.room_for(self.running[-1]):
                 chunks.append(self._take_chunk(self.running[-1], budget))
         if not (chunks or admitted or self._released):
             return None
+        if budget.guessed_tokens:
+            chunks = [self._with_guesses(chunk, budget) for chunk in chunks]
         released, self._released = tuple(self._released), []
         copies, self.pool.copies = tuple(self.pool.copies), []
         self.totals.steps += bool(chunks)
@@ -135,7 +149,10 @@ class Scheduler:
         outputs: list[Output] = []
         for chunk in step.chunks:
             sequence = self._with_pages[chunk.sequence_id]
-            sequence.num_computed_tokens = chunk.end
+            sequence.num_computed_tokens = chunk.end - chunk.num_guessed
+            if chunk.num_guessed:
+                sequence.num_scheduled_tokens = sequence.num_computed_tokens
+                sequence.drafter.note(chunk.num_guessed, len(result.further.get(sequence.id, ())))
             if sequence.is_finished:
                 self._release_when_idle(sequence)
                 if sequence.last_output and not sequence.is_in_flight:
@@ -153,17 +170,41 @@ class Scheduler:
         for sequence_id, token in result.tokens.items():
             # One that was preempted while it waited for its mask will be sampled again.
             if (ready := self._running(sequence_id)) and ready.is_computed:
-                outputs.append(self._advance(ready, token, result.scores.get(sequence_id)))
+                tokens = token, *result.further.get(sequence_id, ())
+                outputs.append(self._advance(ready, tokens, result.scores.get(sequence_id)))
         return outputs
 
     def fail(self, step: Step, error: str) -> list[Output]:
         """End every running request: any of them may share a page that the step left unwritten."""
+        self._distrust_pages()
+        outputs = [last for each in list(self.running) for last in self.reject(each, error)]
+        return outputs + self.complete(step, StepResult())
+
+    def shrink(self, step: Step, error: str) -> list[Output]:
+        """After the latest step ran out of memory: preempt all, and go on with half as much.
+
+        It fails only a request that was alone. The limits return once the engine has been idle.
+        """
+        if len(self.running) <= 1 and sum(len(chunk.tokens) for chunk in step.chunks) <= 1:
+            return self.fail(step, error)
+        self._distrust_pages()
+        outputs = self.complete(step, StepResult())
+        self._max_running = max(len(self.running) // 2, 1)
+        self._num_halvings += 1
+        while self.running:
+            self._preempt()
+        return outputs
+
+    def _distrust_pages(self) -> None:
         self.parking.clear()
         self.pool.forget_prefixes()
         for sequence in self._with_pages.values():
             sequence.has_sound_pages = False
-        outputs = [last for each in list(self.running) for last in self.reject(each, error)]
-        return outputs + self.complete(step, StepResult())
+
+    def _preempt(self) -> None:
+        self.waiting.appendleft(youngest := self.running.pop())
+        self._release_when_idle(youngest)
+        self.totals.preemptions += 1
 
     def _make_room(self) -> bool:
         """Give running sequences their next pages, preempting the youngest. False if short."""
@@ -173,9 +214,7 @@ class Scheduler:
                 youngest = self.running[-1]
                 if youngest.is_in_flight:
                     return False
-                self.waiting.appendleft(self.running.pop())
-                self._release_when_idle(youngest)
-                self.totals.preemptions += 1
+                self._preempt()
                 if youngest is sequence:
                     return False
         return len(self.running) == num_running
@@ -185,7 +224,7 @@ class Scheduler:
         return None if sequence is None or sequence.is_finished else sequence
 
     def _admit_next(self, budget: _Budget) -> Admission | None:
-        if len(self.running) >= self.limits.max_num_seqs:
+        if len(self.running) >= self._max_running:
             return None
         sequence = next(filter(self._has_its_images, self.waiting), None)
         if not (sequence and budget.room_for(sequence) and self.parking.admit(sequence)):
@@ -195,6 +234,7 @@ class Scheduler:
         self._with_pages[sequence.id] = sequence
         sequence.prompt_scores.clear()  # after a preemption it starts over
         sequence.predictions.clear()
+        sequence.has_sound_pages = True
         request, logits, sequence.logits = sequence.request, sequence.logits, None
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
@@ -249,15 +289,53 @@ class Scheduler:
             read=read,
         )
 
-    def _advance(self, sequence: Sequence, token: int, score: TokenScore | None) -> Output:
-        self.totals.generated_tokens += 1
-        prompt_scores = tuple(sequence.prompt_scores)
+    def _look_ahead(self, sequence: Sequence, budget: _Budget) -> Chunk | None:
+        """For the token that the step in flight will sample. If that ends it, this is wasted."""
+        start = len(sequence.tokens)
+        is_sampling = sequence.is_in_flight and sequence.num_scheduled_tokens == start
+        if not (
+            is_sampling
+            and start + 1 < sequence.max_length
+            and self.pool.reserve(sequence, start + 1)
+        ):
+            return None
+        sequence.num_scheduled_tokens += 1
+        budget.tokens -= 1
+        pages, images = tuple(sequence.pages), sequence.request.images
+        return Chunk(sequence.id, (PENDING,), start, pages, True, 0, images, sequence.adapter)
+
+    def _with_guesses(self, chunk: Chunk, budget: _Budget) -> Chunk:
+        sequence = self._with_pages[chunk.sequence_id]
+        is_decode = len(chunk.tokens) == 1 and chunk.needs_logits
+        if not (is_decode and sequence.can_run_ahead and sequence.request.logprobs is None):
+            return chunk
+        limit = min(budget.tokens, budget.guessed_tokens, sequence.max_length - chunk.end - 1)
+        guesses = sequence.drafter.guess(sequence.tokens, limit)
+        if not (guesses and self.pool.reserve(sequence, end := chunk.end + len(guesses))):
+            return chunk
+        sequence.num_scheduled_tokens = end
+        budget.tokens -= len(guesses)
+        budget.guessed_tokens -= len(guesses)
+        pages = tuple(sequence.pages[: self.pool.pages_for(end)])
+        return replace(chunk, tokens=chunk.tokens + guesses, pages=pages, num_guessed=len(guesses))
+
+    def _advance(
+        self, sequence: Sequence, tokens: tuple[int, ...], score: TokenScore | None
+    ) -> Output:
+        """All but the last of `tokens` were guessed, so their KV is there."""
+        prompt_scores, start = tuple(sequence.prompt_scores), len(sequence.tokens)
         sequence.prompt_scores.clear()
-        if reason := sequence.append(token):
+        reason = next(filter(None, map(sequence.append, tokens)), None)
+        tokens = tokens[: len(sequence.tokens) - start]
+        self.totals.generated_tokens += len(tokens)
+        sequence.num_computed_tokens += len(tokens) - 1
+        sequence.num_scheduled_tokens += len(tokens) - 1
+        self.pool.publish(sequence)
+        if reason:
             self._retire(sequence)
         return Output(
             request_id=sequence.request.id,
-            token_ids=(token,),
+            token_ids=tokens,
             finish_reason=reason,
             num_cached_tokens=sequence.num_cached_tokens or 0,
             scores=() if score is None else (score,),
@@ -299,3 +377,8 @@ class Scheduler:
             self.parking.park(context_id, sequence)
         self.pool.release(self._with_pages.pop(sequence.id))
         self._released.append(sequence.id)
+
+
+def _must_wait(sequence: Sequence) -> bool:
+    """Whether its next step needs its last token on the host."""
+    return not sequence.can_run_ahead or sequence.request.sampling.has_penalties

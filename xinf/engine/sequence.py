@@ -4,6 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 
 from xinf.engine.adapter import Adapter
+from xinf.engine.drafts import Drafter
 from xinf.engine.guide import Guide
 from xinf.engine.request import FinishReason, Output, Prediction, Request, TokenScore
 from xinf.engine.vision import Encodable
@@ -27,6 +28,7 @@ class Sequence:
     prefixes: list[int] = field(default_factory=list)  # the prefix id up to each full page
     prompt_scores: list[TokenScore] = field(default_factory=list)  # until its first output
     awaited: list[Encodable] = field(default_factory=list)  # images sent to be encoded for it
+    drafter: Drafter = field(default_factory=Drafter)
     is_finished: bool = False
 
     # Of a context's request.
@@ -37,7 +39,7 @@ class Sequence:
 
     @property
     def num_unscheduled_tokens(self) -> int:
-        return len(self.tokens) - self.num_scheduled_tokens
+        return max(len(self.tokens) - self.num_scheduled_tokens, 0)
 
     @property
     def is_in_flight(self) -> bool:
@@ -46,6 +48,11 @@ class Sequence:
     @property
     def is_computed(self) -> bool:
         return self.num_computed_tokens == len(self.tokens)
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether a step may compute tokens that it does not have yet."""
+        return self.guide is None and self.request.context_id is None
 
     @property
     def owes_prompt_scores(self) -> bool:

@@ -11,6 +11,7 @@ from xinf.engine.request import Prediction, Reading, SamplingParams, TokenScore
 from xinf.engine.vision import ImageSpan
 
 DROPPED = -1  # in a page table, for a page whose tokens are all hidden for good
+PENDING = -1  # a chunk's one token, if the step before it has yet to sample that
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,7 @@ class Chunk:
     hidden: Ranges = ()  # positions before `start` that its tokens do not see
     embeddings: tuple[tuple[int, bytes], ...] = ()  # by position, in place of its tokens' own
     read: tuple[int, ...] = ()  # the positions in it that the sequence's `reading` asks for
+    num_guessed: int = 0  # of its last tokens, which stand only if they are sampled in turn
 
     @property
     def end(self) -> int:
@@ -75,6 +77,7 @@ class StepResult:
     tokens: dict[int, int] = field(default_factory=dict)
     scores: dict[int, TokenScore] = field(default_factory=dict)  # of `tokens`, where asked for
     prompt_scores: dict[int, list[TokenScore]] = field(default_factory=dict)
+    further: dict[int, list[int]] = field(default_factory=dict)  # tokens after right guesses
     errors: dict[int, str] = field(default_factory=dict)
     predictions: dict[int, list[Prediction]] = field(default_factory=dict)
     logits: dict[int, object] = field(default_factory=dict)  # of those that do not sample

@@ -65,7 +65,7 @@ class Backend(ABC):
         """The memory for a model with this `config.json` and weight files of this size."""
 
     def staged_footprint(
-        self, config: Mapping[str, Any], weight_bytes: int, count: int
+        self, config: Mapping[str, Any], weight_bytes: int, count: int, param: str = "shards"
     ) -> Footprint:
         """The same with its `blocks`, or an `InvalidRequestError` if it cannot be cut so."""
         raise NotImplementedError

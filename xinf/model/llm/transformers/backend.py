@@ -22,6 +22,7 @@ from xinf.model.spec import ModelSpec
 @register_backend
 class TransformersBackend(LLMBackend):
     name = BUILT_IN
+    max_gpus = 16
     changes_adapters = has_stages = True
     preload = (
         "xinf.model.llm.transformers.loader",
@@ -54,16 +55,16 @@ class TransformersBackend(LLMBackend):
         return footprint(self.options, config, weight_bytes)
 
     def staged_footprint(
-        self, config: Mapping[str, Any], weight_bytes: int, count: int
+        self, config: Mapping[str, Any], weight_bytes: int, count: int, param: str = "shards"
     ) -> Footprint:
-        return footprint(self.options, config, weight_bytes, legal_cuts(config, count, "shards"))
+        return footprint(self.options, config, weight_bytes, legal_cuts(config, count, param))
 
     def load(self, spec: ModelSpec, path: Path, cache_dir: Path, grant: Grant) -> TokenEngine:
         from xinf.model.llm.transformers.loader import load_engine
 
-        # The process sees only the GPU that it was given, whatever index was asked for.
+        # The process sees only the GPUs that it was given, whatever index was asked for.
         options = replace(self.options, device=grant.device_kind)
-        return load_engine(path, options, cache_dir, grant.kv_bytes)
+        return load_engine(path, options, cache_dir, grant)
 
     def load_stage(self, path: Path, cache_dir: Path, grant: Grant) -> Stage:
         from xinf.model.llm.transformers.loader import load_stage

@@ -2,14 +2,18 @@
 
 import os
 import platform
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-import psutil
 import torch
 
 from xinf.errors import LaunchError
+from xinf.model.memory import Grant
 
 _CGROUP = Path("/sys/fs/cgroup")
+_CONTEXT_BYTES = 512 * 2**20  # of the driver and its libraries, which torch does not count
+_GRAPH_BYTES = 256 * 2**20
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -26,13 +30,42 @@ def device_name(device: torch.device) -> str:
     return f"{device.type} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 
 
-def kv_budget(device: torch.device) -> int:
-    """Bytes that KV may take by default, once the weights are loaded."""
+def nth(kind: str, index: int) -> torch.device:
+    return torch.device(kind, index) if kind == "cuda" else torch.device(kind)
+
+
+def current(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device, wherever its tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def kv_budget(device: torch.device, grant: Grant | None, rehearse: Callable[[], None]) -> int:
+    """Bytes that KV may take, once the weights are loaded. `rehearse` runs the largest step."""
     if device.type == "cuda":
-        return int(0.8 * torch.cuda.mem_get_info(device)[0])
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        rehearse()
+        peak = torch.cuda.max_memory_reserved(device)
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        return measured_budget(grant, total, free + torch.cuda.memory_reserved(device), peak)
+    if grant is not None:
+        return grant.kv_bytes
+    import psutil  # which a GPU host need not have
+
     limit = _cgroup_numbers("memory.max")
     available: int = psutil.virtual_memory().available
     return min([available, *(n - psutil.Process().memory_info().rss for n in limit)]) // 2
+
+
+def measured_budget(grant: Grant | None, total: int, reachable: int, peak: int) -> int:
+    """`reachable` is what the process holds plus what is free, and `peak` its most without KV."""
+    spare = reachable - peak - _GRAPH_BYTES
+    if grant is None:
+        return int(0.9 * spare)
+    in_share = int(grant.memory_share * total) - _CONTEXT_BYTES - peak - _GRAPH_BYTES
+    # Placement only estimated the rest. Unless the device is full, it still gets the KV it planned.
+    return min(spare, max(in_share, grant.kv_bytes))
 
 
 def default_threads() -> int:

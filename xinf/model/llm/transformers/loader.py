@@ -3,8 +3,8 @@
 import gc
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,67 +12,55 @@ from typing import Any
 import torch
 import transformers
 
-from xinf.engine.adapter import Adapter
 from xinf.engine.cores import P, R, Stepper, sharing_cores
-from xinf.engine.engine import Engine, EngineInfo
-from xinf.engine.options import PAGE_SIZE, UNSTATED_CONTEXT_LENGTH, EngineOptions, pages_for
+from xinf.engine.engine import AdapterReader, Engine, EngineInfo
+from xinf.engine.options import PAGE_SIZE, EngineOptions
 from xinf.engine.page_pool import PagePool
 from xinf.engine.pipeline import Stage
 from xinf.engine.request import Request, SamplingParams
 from xinf.engine.scheduler import Limits, Scheduler
-from xinf.errors import InvalidRequestError, LaunchError
+from xinf.errors import LaunchError
 from xinf.model.blocks import Shard
 from xinf.model.llm.transformers import device as devices
 from xinf.model.llm.transformers.adapters.peft_files import read_adapter
-from xinf.model.llm.transformers.checkpoint import is_quantized
+from xinf.model.llm.transformers.assembly import Assembly
 from xinf.model.llm.transformers.executor import ModelExecutor, Runner
-from xinf.model.llm.transformers.family import Family, family_of, is_image_text
-from xinf.model.llm.transformers.kernels.reference import Kernels
-from xinf.model.llm.transformers.packed import PackedRunner
-from xinf.model.llm.transformers.runner_choice import Choice, RunnerChooser, choose_kernels
+from xinf.model.llm.transformers.family import is_image_text
+from xinf.model.llm.transformers.runner_choice import Choice
 from xinf.model.llm.transformers.stage.executor import StageExecutor
-from xinf.model.llm.transformers.stand_ins import exact_layers
-from xinf.model.llm.transformers.verdicts import Verdicts
-from xinf.model.llm.transformers.vision.probe import Probe
+from xinf.model.llm.transformers.stage.spread import equal_shards, spread
 from xinf.model.llm.transformers.vision.processor import Processor
-from xinf.model.memory import Architecture
+from xinf.model.memory import Grant
 
 logger = logging.getLogger(__name__)
 
-_MIN_CONTEXT_LENGTH = 8
-
-
-@dataclass(frozen=True)
-class _Parts:
-    model: Any
-    runner: Runner
-    scheduler: Scheduler
-    info: EngineInfo
-    adapters: dict[str, Adapter]
-
 
 def load_engine(
-    folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int | None = None
+    folder: Path, options: EngineOptions, cache_dir: Path, grant: Grant | None = None
 ) -> Engine:
     """`cache_dir` keeps compiled kernels and the verdicts of checks between launches.
 
-    Without `kv_bytes`, KV gets a share of the memory that is free once the weights are loaded.
+    Without a grant, KV gets a share of the memory that is free once the weights are loaded.
     """
     with _loading(options):
-        return _load(folder, options, cache_dir, kv_bytes)
+        is_trusted = options.trust_remote_code
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=is_trusted)
+        if grant is not None and grant.gpu_count > 1:
+            return _load_spread(folder, config, _packed(options), cache_dir, grant)
+        return _load_whole(folder, config, options, cache_dir, grant)
 
 
 def load_stage(folder: Path, options: EngineOptions, cache_dir: Path, shard: Shard) -> Stage:
-    if options.runner == "padded":
-        raise LaunchError("A model in stages needs the packed runner. Leave the runner out.")
-    options = replace(options, runner="packed", kv_cache_tokens=shard.kv_tokens)
+    options = replace(_packed(options), kv_cache_tokens=shard.kv_tokens)
     with _loading(options):
         config = transformers.AutoConfig.from_pretrained(folder)
-        parts = _assemble(folder, config, options, cache_dir, 0, shard=shard)
-    assert isinstance(parts.runner, PackedRunner)
-    compute = _on_cores(StageExecutor(parts.runner, shard.is_last), options, parts.info)
-    summary = f"{shard.count} stages, {parts.info.summary}"
-    return Stage(compute, parts.scheduler, replace(parts.info, summary=summary))
+        device = devices.choose_device(options.device)
+        assembly = Assembly(folder, config, options, cache_dir, device, shard=shard)
+        choice = assembly.choose_runner(kv_bytes=0)
+        scheduler, info = _warmed_up(assembly, choice, num_stages=shard.count)
+    executor = StageExecutor(choice.runner, shard.is_last, assembly.kernels.is_asynchronous)
+    compute = _on_cores(executor, assembly)
+    return Stage(compute, scheduler, replace(info, summary=f"{shard.count} stages, {info.summary}"))
 
 
 @contextmanager
@@ -87,16 +75,25 @@ def _loading(options: EngineOptions) -> Iterator[None]:
         raise LaunchError(f"The model could not be loaded: {error}") from error
 
 
-def _load(folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int | None) -> Engine:
+def _packed(options: EngineOptions) -> EngineOptions:
+    if options.runner == "padded" or options.adapters:
+        raise LaunchError(
+            "A model whose layers are divided takes no adapters and no padded runner."
+        )
+    return replace(options, runner="packed")
+
+
+def _load_whole(
+    folder: Path, config: Any, options: EngineOptions, cache_dir: Path, grant: Grant | None
+) -> Engine:
     """A model whose images cannot be served exactly is served for text alone."""
-    is_trusted = options.trust_remote_code
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=is_trusted)
+    is_trusted, device = options.trust_remote_code, devices.choose_device(options.device)
 
     def build(processor: Processor | None) -> Engine:
-        parts = _assemble(folder, config, options, cache_dir, kv_bytes, processor)
-        execute = _on_cores(ModelExecutor(parts.runner), options, parts.info)
-        engine = Engine(parts.scheduler, execute, parts.info, partial(read_adapter, parts.model))
-        engine.use_adapters(parts.adapters)
+        assembly = Assembly(folder, config, options, cache_dir, device, processor)
+        choice = assembly.choose_runner(assembly.kv_bytes(grant))
+        engine = _engine(assembly, choice, partial(read_adapter, assembly.model))
+        engine.use_adapters(assembly.adapters)
         return engine
 
     reason = None
@@ -121,121 +118,90 @@ def _load(folder: Path, options: EngineOptions, cache_dir: Path, kv_bytes: int |
     return engine
 
 
-def _assemble(
-    folder: Path,
-    config: Any,
-    options: EngineOptions,
-    cache_dir: Path,
-    kv_bytes: int | None,
-    processor: Processor | None = None,
-    shard: Shard | None = None,
-) -> _Parts:
-    device = devices.choose_device(options.device)
-    family = family_of(config, _context_length(config, options), with_images=bool(processor))
-    model = family.load(folder, device, options, shard)
-    try:
-        adapters = {name: read_adapter(model, name, at) for name, at in options.adapters.items()}
-    except InvalidRequestError as error:
-        raise LaunchError(error.message, param="peft_model_config", code=error.code) from None
-    layers = shard and (shard.start, shard.end)
-    circumstances = devices.device_name(device), options.torch_dtype, options.mm_processor_kwargs
-    verdicts = Verdicts(cache_dir, folder, type(model).__name__, layers, *circumstances)
-    if is_quantized(model):
-        kernels = Kernels()  # and its weights stay as they are
-    else:
-        kernels = choose_kernels(model, options, verdicts, cache_dir)
-        kernels.prepare_weights(model)
+def _load_spread(
+    folder: Path, config: Any, options: EngineOptions, cache_dir: Path, grant: Grant
+) -> Engine:
+    """A stage on each of the grant's devices, all in this process."""
+    kind = devices.choose_device(options.device).type
+    stages = [
+        Assembly(folder, config, options, cache_dir, devices.nth(kind, shard.index), shard=shard)
+        for shard in equal_shards(folder, options, grant.gpu_count)
+    ]
+    sizes = [stage.bytes_per_token() for stage in stages]
+    grants = (replace(grant, kv_bytes=grant.kv_bytes * size // sum(sizes)) for size in sizes)
+    tokens = min(s.kv_bytes(g) // size for s, g, size in zip(stages, grants, sizes, strict=True))
+    choices = [
+        stage.choose_runner(tokens * size) for stage, size in zip(stages, sizes, strict=True)
+    ]
+    runner = spread([choice.runner for choice in choices])
+    name = f"{len(stages)} devices, {choices[0].name}"
+    return _engine(stages[0], replace(choices[0], runner=runner, name=name))
 
-    # A step should be long enough to keep the device busy, and short enough not to stall streams.
-    budget = options.max_num_batched_tokens or (256 if device.type == "cpu" else 2048)
-    kv_bytes = devices.kv_budget(device) if kv_bytes is None else kv_bytes
-    count_pages = partial(_count_pages, options, family.context_length, kv_bytes)
-    probe = Probe(model, processor) if processor else None
-    with torch.inference_mode(), exact_layers(model) if is_quantized(model) else nullcontext():
-        chooser = RunnerChooser(model, family, kernels, verdicts, budget, count_pages, probe)
-        choice = chooser.choose(options.runner)
 
-    context_length = min(family.context_length, choice.num_pages * PAGE_SIZE)
-    if context_length < family.context_length:
+def _engine(assembly: Assembly, choice: Choice, reader: AdapterReader | None = None) -> Engine:
+    scheduler, info = _warmed_up(assembly, choice)
+    executor = ModelExecutor(choice.runner, assembly.kernels.is_asynchronous)
+    return Engine(scheduler, _on_cores(executor, assembly), info, reader)
+
+
+def _warmed_up(
+    assembly: Assembly, choice: Choice, num_stages: int = 1
+) -> tuple[Scheduler, EngineInfo]:
+    options, wanted = assembly.options, assembly.family.context_length
+    context_length = min(wanted, choice.num_pages * PAGE_SIZE)
+    if context_length < wanted:
         logger.warning("The context is cut to %d tokens, which is all that fits.", context_length)
-    limits = Limits(context_length, options.max_num_seqs, budget, options.max_queued_requests)
-    scratch = PagePool(choice.num_pages, PAGE_SIZE, cache_prefixes=False)
-    _warm_up(choice.runner, Scheduler(scratch, limits), next(iter(adapters.values()), None))
-    reach, depth = _reach(config, context_length), shard.count if shard else 1
-    limits = replace(limits, max_positions=reach, steps_in_flight=depth)
+    if options.speculative_tokens and not choice.is_paged:
+        raise LaunchError(
+            "speculative_tokens needs the packed runner, which cannot run this model."
+        )
+    sizes = options.max_num_seqs, assembly.step_tokens, options.max_queued_requests
+    limits = Limits(context_length, *sizes)
+    scratch = Scheduler(PagePool(choice.num_pages, PAGE_SIZE, cache_prefixes=False), limits)
+    _warm_up(assembly, choice.runner, scratch)
+
+    can_look_ahead = assembly.kernels.is_asynchronous and choice.is_paged and num_stages == 1
+    looks_ahead = can_look_ahead and not options.speculative_tokens
+    limits = replace(
+        limits,
+        max_positions=assembly.reach(context_length),
+        steps_in_flight=2 if looks_ahead else num_stages,
+        looks_ahead=looks_ahead,
+        max_guessed_tokens=options.speculative_tokens or 0,
+    )
     cache_prefixes = choice.is_paged and options.enable_prefix_caching
     pool = PagePool(choice.num_pages, PAGE_SIZE, cache_prefixes=cache_prefixes)
-    summary = f"{choice.name}, {kernels.name}"
-    vision = probe.vision(context_length, options.image_detail or "high") if probe else None
-    info = EngineInfo(context_length, family.config.vocab_size, str(device), summary, vision=vision)
-    info = _with_contexts(info, model, family, choice)
-    return _Parts(model, choice.runner, Scheduler(pool, limits), info, adapters)
+    return Scheduler(pool, limits), _describe(assembly, choice, context_length)
 
 
-def _on_cores(execute: Stepper[P, R], options: EngineOptions, info: EngineInfo) -> Stepper[P, R]:
-    if info.device != "cpu" or options.num_threads:
-        return execute
-    return sharing_cores(execute, torch.get_num_threads(), torch.set_num_threads)
-
-
-def _with_contexts(info: EngineInfo, model: Any, family: Family, choice: Choice) -> EngineInfo:
-    if not choice.is_paged:
-        cause = f", since {reason}" if (reason := family.why_not_packed()) else ""
-        return replace(info, why_no_contexts=f"it is on the padded runner{cause}")
-    width = model.get_input_embeddings().embedding_dim if family.takes_embeddings() else None
-    hidden_width = family.config.hidden_size
-    return replace(info, why_no_contexts=None, hidden_width=hidden_width, embedding_width=width)
-
-
-def _reach(config: Any, context_length: int) -> int | None:
-    """How far a context that drops tokens may go, if the packed runner is exact that far."""
-    limit = _max_positions(config)
-    return context_length if limit and family_of(config, limit).why_not_packed() else limit
-
-
-def _max_positions(config: Any) -> int | None:
-    return Architecture.from_config(config.to_dict()).context_length
-
-
-def _context_length(config: Any, options: EngineOptions) -> int:
-    limit = _max_positions(config)
-    length: int = options.context_length or limit or UNSTATED_CONTEXT_LENGTH
-    if length < _MIN_CONTEXT_LENGTH:
-        raise LaunchError(f"The context length must be at least {_MIN_CONTEXT_LENGTH}.")
-    if limit and length > limit:
-        raise LaunchError(
-            f"The context length {length} is more than this model's {limit}. Ask for no more."
-        )
-    return length
-
-
-def _count_pages(
-    options: EngineOptions, context_length: int, kv_bytes: int, bytes_per_token: int
-) -> int:
-    context_pages = pages_for(context_length)
-    if options.kv_cache_tokens:
-        num_pages = pages_for(options.kv_cache_tokens)
-    else:
-        num_pages = options.max_num_seqs * context_pages
-        if bytes_per_token:  # a purely recurrent model has no KV
-            num_pages = min(num_pages, kv_bytes // (bytes_per_token * PAGE_SIZE))
-    # A context that nobody asked for shrinks to fit. One that was asked for does not.
-    if num_pages < (context_pages if options.context_length else 1):
-        raise LaunchError(
-            f"A context of {context_length} tokens needs "
-            f"{context_length * bytes_per_token / 2**20:,.0f} MiB of KV, but there is room for "
-            f"{max(num_pages, 0) * PAGE_SIZE} tokens. Lower --context-length, or raise "
-            "--kv-cache-tokens."
-        )
-    return num_pages
-
-
-def _warm_up(runner: Runner, scheduler: Scheduler, adapter: Adapter | None) -> None:
+def _warm_up(assembly: Assembly, runner: Runner, scheduler: Scheduler) -> None:
     """A real prefill and decode, so that the first request finds everything compiled."""
-    execute = ModelExecutor(runner)
+    executor = ModelExecutor(runner, assembly.kernels.is_asynchronous)
+    adapter = next(iter(assembly.adapters.values()), None)
     scheduler.add(Request("greedy", (0, 1, 2), SamplingParams(0), max_tokens=2))
     scheduler.add(Request("sampled", (0, 1, 2), SamplingParams(1), max_tokens=2), adapter=adapter)
     while step := scheduler.schedule():
-        for output in scheduler.complete(step, execute(step)):
+        for output in scheduler.complete(step, executor.launch(step)()):
             if output.error:
                 raise LaunchError(f"The model failed its warm-up. {output.error}")
+
+
+def _describe(assembly: Assembly, choice: Choice, context_length: int) -> EngineInfo:
+    family, probe = assembly.family, assembly.probe
+    summary, detail = f"{choice.name}, {assembly.kernels.name}", assembly.options.image_detail
+    vision = probe.vision(context_length, detail or "high") if probe else None
+    info = EngineInfo(
+        context_length, family.config.vocab_size, assembly.device.type, summary, vision=vision
+    )
+    if not choice.is_paged:
+        cause = f", since {reason}" if (reason := family.why_not_packed()) else ""
+        return replace(info, why_no_contexts=f"it is on the padded runner{cause}")
+    table, hidden_width = assembly.model.get_input_embeddings(), family.config.hidden_size
+    width = table.embedding_dim if family.takes_embeddings() else None
+    return replace(info, why_no_contexts=None, hidden_width=hidden_width, embedding_width=width)
+
+
+def _on_cores(execute: Stepper[P, R], assembly: Assembly) -> Stepper[P, R]:
+    if assembly.device.type != "cpu" or assembly.options.num_threads:
+        return execute
+    return sharing_cores(execute, torch.get_num_threads(), torch.set_num_threads)

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import AttentionInterface, Cache
 
 from xinf.engine.step import Chunk, Step
+from xinf.model.llm.transformers import device as devices
 from xinf.model.llm.transformers.hooks import after
 from xinf.model.llm.transformers.kernels.paging import Forward, PackedBatch, Pages, Readout, Scoring
 from xinf.model.llm.transformers.kernels.reference import Kernels, attend_gathered
@@ -28,15 +29,23 @@ class PackedRunner:
         self._device = device
 
     def __call__(
-        self, step: Step, incoming: Tensor | None = None, reads_all: bool = False
+        self,
+        step: Step,
+        pending: Tensor | None = None,
+        incoming: Tensor | None = None,
+        reads_all: bool = False,
     ) -> Readout:
-        """The last two arguments are for a stage, as in `PackedBatch`."""
+        """The arguments after the first are as in `PackedBatch`."""
         for source, target in step.copies:
             for pages in self._pages.values():
                 pages.keys[target], pages.values[target] = pages.keys[source], pages.values[source]
         if not step.chunks:
             return Readout(torch.empty(0, device=self._device))
-        return self._forward(PackedBatch(step.chunks, self._device, incoming, reads_all))
+        incoming = None if incoming is None else incoming.to(self._device)
+        with devices.current(self._device):
+            return self._forward(
+                PackedBatch(step.chunks, self._device, incoming, reads_all, pending)
+            )
 
 
 class PagedModel:

@@ -61,7 +61,7 @@ class PaddedRunner:
         self._shared_prompts: dict[int, tuple[int, ...]] = {}  # until they have been read
         self._prefill: _Prefill | None = None  # one is enough: those who share it come in a row
 
-    def __call__(self, step: Step) -> Readout:
+    def __call__(self, step: Step, pending: Tensor | None = None) -> Readout:
         self._take_note(step)
         cached = (self._alone.keys() | self._batch.lengths.keys()) - self._shared_prompts.keys()
         decoding = [c for c in step.chunks if c.sequence_id in cached and len(c.tokens) == 1]

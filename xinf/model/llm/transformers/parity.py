@@ -12,12 +12,13 @@ from torch.nn.utils import parametrize
 from xinf.engine.options import PAGE_SIZE, pages_for
 from xinf.engine.step import Chunk, Step
 from xinf.model.llm.transformers.executor import Runner
-from xinf.model.llm.transformers.kernels.paging import PackedBatch, Scoring
+from xinf.model.llm.transformers.kernels.paging import Forward, PackedBatch, Scoring
 from xinf.model.llm.transformers.kernels.reference import Kernels
 
 NUM_PAGES = 3  # that `check_runner` writes to
 
 _TOLERANCE = 1e-3  # for the error's norm, relative to that of the expected values
+_NARROW_TOLERANCE = 2e-2  # the same in 16 bits
 
 
 class MismatchError(Exception):
@@ -44,7 +45,7 @@ def in_float32(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def check_kernels(kernels: Kernels, matrix_dtypes: set[torch.dtype]) -> None:
+def check_matrices(kernels: Kernels, matrix_dtypes: set[torch.dtype]) -> None:
     """On random data, since preparing the model's own weights cannot be undone."""
     generator = torch.Generator().manual_seed(0)
     for dtype in matrix_dtypes:
@@ -54,14 +55,41 @@ def check_kernels(kernels: Kernels, matrix_dtypes: set[torch.dtype]) -> None:
         kernels.prepare_weights(layer)
         compare(layer(x), expected)
 
-    batch = PackedBatch([Chunk(0, (0,) * 40, 0, (1, 0), True)], torch.device("cpu"))
-    queries, keys, values = (torch.randn(40, heads, 24, generator=generator) for heads in (4, 2, 2))
+
+def check_attention(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
+    """A prefill and then a decode, on random data."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(41, n, 24, generator=generator).to(device, dtype) for n in (4, 2, 2)]
     results = []
     for implementation in (kernels, Kernels()):
-        pages = implementation.allocate(2, keys, values)
-        implementation.store(pages, keys, values, batch)
-        results.append(implementation.attend(queries, pages, batch, Scoring(0.2, window=35)))
-    compare(results[0], results[1])
+        pages, attended = implementation.allocate(2, inputs[1], inputs[2]), []
+        for start, end in ((0, 40), (40, 41)):
+            batch = PackedBatch([Chunk(0, (0,) * (end - start), start, (1, 0), True)], device)
+            queries, keys, values = (x[start:end] for x in inputs)
+            implementation.store(pages, keys, values, batch)
+            attended.append(implementation.attend(queries, pages, batch, Scoring(0.2, window=35)))
+        results.append(torch.cat(attended))
+    compare(results[0], results[1], _tolerance(dtype))
+
+
+def check_replay(
+    replay: Forward, forward: Forward, device: torch.device, row: Tensor | None
+) -> None:
+    """Two decodes that fill a graph's batch, so that both ways run the very same kernels."""
+
+    def batch(*chunks: Chunk) -> PackedBatch:
+        rows = sum(len(chunk.tokens) for chunk in chunks)
+        return PackedBatch(chunks, device, None if row is None else row.expand(rows, -1))
+
+    forward(batch(Chunk(0, (1, 2, 3), 0, (2,), True), Chunk(1, (4,), 0, (1,), True)))
+    for at in range(2):
+        chunks = Chunk(0, (5 + at,), 3 + at, (2,), True), Chunk(1, (7,), 1 + at, (1,), True)
+        actual, expected = replay(batch(*chunks)).logits, forward(batch(*chunks)).logits
+        compare(actual, expected, _tolerance(expected.dtype))
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    return _TOLERANCE if dtype == torch.float32 else _NARROW_TOLERANCE
 
 
 def check_runner(runner: Runner, model: Any, context_length: int) -> None:
@@ -90,10 +118,10 @@ def check_runner(runner: Runner, model: Any, context_length: int) -> None:
     compare(actual, torch.stack(expected))
 
 
-def compare(actual: Tensor, expected: Tensor) -> None:
+def compare(actual: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> None:
     actual, expected = actual.float().flatten(1), expected.float().flatten(1)
     # Centred, because a large offset common to all logits would hide any error.
     spread = (expected - expected.mean(dim=1, keepdim=True)).norm(dim=1)
     error = float(((actual - expected).norm(dim=1) / spread).max())
-    if not error <= _TOLERANCE:
-        raise MismatchError(f"its results differ from stock by {error:.1e}, over {_TOLERANCE:.0e}")
+    if not error <= tolerance:
+        raise MismatchError(f"its results differ from stock by {error:.1e}, over {tolerance:.0e}")

@@ -27,7 +27,7 @@ def edited_rows(
             edits.enter_context(after(model.get_input_embeddings(), overwrite))
         if (incoming := batch.incoming) is not None and only is None:
             inlet = next(each for each in model.modules() if isinstance(each, Inlet))
-            edits.enter_context(after(inlet, lambda *_: incoming.to(batch.device)[None]))
+            edits.enter_context(after(inlet, lambda *_: incoming[None]))
         yield
 
 

@@ -1,8 +1,10 @@
 """Finds the fastest way to run a model that gives the stock model's logits."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,8 +13,11 @@ import torch
 from xinf.engine.options import PAGE_SIZE, EngineOptions, pages_for
 from xinf.errors import LaunchError
 from xinf.model.llm.transformers import parity
+from xinf.model.llm.transformers.checkpoint import is_quantized
 from xinf.model.llm.transformers.executor import Runner
 from xinf.model.llm.transformers.family import Family
+from xinf.model.llm.transformers.kernels.cuda.graphs import GraphedForward
+from xinf.model.llm.transformers.kernels.paging import Forward
 from xinf.model.llm.transformers.kernels.reference import Kernels
 from xinf.model.llm.transformers.packed import PackedRunner, PagedModel
 from xinf.model.llm.transformers.padded import MAX_PADDING_FACTOR, PaddedRunner
@@ -35,19 +40,33 @@ class Choice:
 def choose_kernels(
     model: Any, options: EngineOptions, verdicts: Verdicts, cache_dir: Path
 ) -> Kernels:
-    def tuned() -> Kernels:
-        # Imported here, so that a host where numba does not work can still serve.
+    # Each is imported here, so that a host where its compiler does not work can still serve.
+    def for_cpu() -> Kernels:
         from xinf.model.llm.transformers.kernels.cpu.jit import keep_compiled_code_in
         from xinf.model.llm.transformers.kernels.cpu.kernels import CpuKernels
 
         # numba notices a change to a kernel's own file only, not to the helpers compiled into it.
         keep_compiled_code_in(cache_dir / "kernels" / code_version("kernels"))
         dtypes = {weight.dtype for weight in model.parameters() if weight.ndim > 1}
-        verdicts.require(CpuKernels.name, lambda: parity.check_kernels(CpuKernels(), dtypes))
-        return CpuKernels()
+        verdicts.require(CpuKernels.name, lambda: parity.check_matrices(CpuKernels(), dtypes))
+        return checked(CpuKernels(), torch.float32)
 
-    if model.device.type == "cpu" and options.tuned_kernels:
-        return _attempt("tuned CPU kernels", tuned) or Kernels()
+    def for_cuda() -> Kernels:
+        from xinf.model.llm.transformers.kernels.cuda.kernels import TritonKernels
+
+        return checked(TritonKernels(), model.dtype)
+
+    def checked(kernels: Kernels, dtype: torch.dtype) -> Kernels:
+        check = partial(parity.check_attention, kernels, model.device, dtype)
+        verdicts.require(f"attention, {kernels.name}", check)
+        return kernels
+
+    if not options.tuned_kernels:
+        return Kernels()
+    if model.device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
+        return _attempt("Triton kernels", for_cuda) or Kernels()
+    if model.device.type == "cpu" and not is_quantized(model):
+        return _attempt("tuned CPU kernels", for_cpu) or Kernels()
     return Kernels()
 
 
@@ -58,8 +77,10 @@ class RunnerChooser:
     kernels: Kernels
     verdicts: Verdicts
     max_rows: int
+    max_seqs: int
     count_pages: Callable[[int], int]  # for a number of bytes per token
     probe: Probe | None = None  # if the runner must also take images
+    takes_incoming: bool = False  # as a later stage does
 
     def choose(self, wanted: str) -> Choice:
         if wanted == "packed":
@@ -74,30 +95,44 @@ class RunnerChooser:
         if reason := self.family.why_not_packed():
             raise ValueError(f"this model cannot be packed: {reason}")
 
-        num_checked_pages = max(parity.NUM_PAGES, self.probe.num_pages if self.probe else 0)
-
-        def small_runner() -> Runner:
-            small = PagedModel(self.model, self.kernels, self.family.windows)
-            small.allocate(num_checked_pages)
-            return PackedRunner(small, small.pages, self.model.device)
-
-        self._check("packed runner", small_runner)
+        self._check("packed runner", partial(self._small_runner, is_fused=False))
         paged = PagedModel(self.model, self.kernels, self.family.windows)
         num_pages = self.count_pages(paged.bytes_per_token)
-        paged.allocate(max(num_pages, num_checked_pages))
+        paged.allocate(max(num_pages, parity.NUM_PAGES))
         fused = _attempt("fused step", lambda: self._fused(paged))
-        name = "packed runner, fused step" if fused else "packed runner"
-        runner = fused or PackedRunner(paged, paged.pages, self.model.device)
+        graphed = None
+        if self.kernels.is_asynchronous:
+            graphed = _attempt("CUDA graphs", lambda: self._graphed(fused or paged, paged))
+        name = "packed runner" + ", fused step" * bool(fused) + ", CUDA graphs" * bool(graphed)
+        runner = PackedRunner(graphed or fused or paged, paged.pages, self.model.device)
         return Choice(runner, name, num_pages, is_paged=True)
 
-    def _fused(self, paged: PagedModel) -> Runner | None:
+    def _small_runner(self, is_fused: bool) -> Runner:
+        """With a pool of its own, since a check's KV is float32."""
+        small = PagedModel(self.model, self.kernels, self.family.windows)
+        small.allocate(max(parity.NUM_PAGES, self.probe.num_pages if self.probe else 0))
+        forward = self._fuse(small) if is_fused else None
+        return PackedRunner(forward or small, small.pages, self.model.device)
+
+    def _fuse(self, paged: PagedModel) -> Forward | None:
         max_rows = max(self.max_rows, parity.NUM_PAGES * PAGE_SIZE)
-        forward = self.family.fuse(self.model, self.kernels, paged.pages, max_rows)
-        if forward is None:
-            return None
-        runner = PackedRunner(forward, paged.pages, self.model.device)
-        self._check("fused step", lambda: runner)
-        return runner
+        return self.family.fuse(self.model, self.kernels, paged.pages, max_rows)
+
+    def _fused(self, paged: PagedModel) -> Forward | None:
+        if (forward := self._fuse(paged)) is not None:
+            self._check("fused step", partial(self._small_runner, is_fused=True))
+        return forward
+
+    def _graphed(self, forward: Forward, paged: PagedModel) -> Forward:
+        """Checked at each launch, since they are captured anew."""
+        device, max_pages = self.model.device, pages_for(self.family.context_length)
+        table = self.model.get_input_embeddings()
+        row = (
+            table(torch.zeros(1, dtype=torch.int64, device=device)) if self.takes_incoming else None
+        )
+        graphed = GraphedForward(forward, self.max_seqs, max_pages, device, row)
+        parity.check_replay(graphed, forward, device, row)
+        return graphed
 
     def _padded(self, *, batched: bool) -> Choice:
         if batched and (reason := self.family.why_not_batched()):

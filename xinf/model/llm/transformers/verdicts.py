@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 from collections.abc import Callable
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 from xinf.engine.options import PAGE_SIZE
@@ -37,7 +37,8 @@ class Verdicts:
 def code_version(subpackage: str = "") -> str:
     """Changes whenever this package, or the part named, or a library that it computes with does."""
     files = sorted((Path(__file__).parent / subpackage).rglob("*.py"))
-    libraries = [version(name) for name in ("torch", "transformers", "numba")]
+    names = "torch", "transformers", "numba", "triton"
+    libraries = [each.version for name in names for each in distributions(name=name)]
     return _digest([path.read_bytes() for path in files], libraries, PAGE_SIZE)
 
 

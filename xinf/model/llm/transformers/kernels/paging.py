@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from xinf.engine.history import without
 from xinf.engine.options import PAGE_SIZE
-from xinf.engine.step import Chunk
+from xinf.engine.step import PENDING, Chunk
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,16 @@ class Scoring:
     ahead: Tensor | None = None  # [rows], how many later tokens of its chunk each row also sees
 
 
+def staged(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """On the host. For a GPU it is pinned, so that copying it does not wait for the device."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def sent(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    return staged(values, device, dtype).to(device, non_blocking=device.type == "cuda")
+
+
 class PackedBatch:
     """A step's chunks laid end to end, one row per token. Tensors are made when first needed."""
 
@@ -40,33 +50,75 @@ class PackedBatch:
         self,
         chunks: Sequence[Chunk],
         device: torch.device,
-        incoming: Tensor | None = None,
-        reads_all: bool = False,
+        incoming: Tensor | None = None,  # the hidden state that an earlier stage ended with
+        reads_all: bool = False,  # every row's hidden state, for a later stage
+        pending: Tensor | None = None,  # the value of each token that is PENDING
     ) -> None:
         self.chunks = chunks
         self.device = device
-        self.incoming = incoming  # the hidden state that an earlier stage ended with
-        self.reads_all = reads_all  # every row's hidden state, for a later stage
+        self.incoming = incoming
+        self.reads_all = reads_all
+        self._pending = pending
         *self.first_rows, self.num_rows = accumulate((len(c.tokens) for c in chunks), initial=0)
+
+    @property
+    def token_list(self) -> list[int]:
+        return [token for chunk in self.chunks for token in chunk.tokens]
+
+    @property
+    def position_list(self) -> list[int]:
+        return [at for chunk in self.chunks for at in range(chunk.start, chunk.end)]
+
+    @property
+    def slot_list(self) -> list[int]:
+        """Where each row's KV goes, counting through the whole pool."""
+        places = ((c.pages, at) for c in self.chunks for at in range(c.start, c.end))
+        return [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for pages, at in places]
+
+    @property
+    def span_list(self) -> list[tuple[int, int, int, int]]:
+        """Each chunk's first row, number of rows, first position and offset in `page_tables`."""
+        offsets = accumulate((len(chunk.pages) for chunk in self.chunks), initial=0)
+        chunks = zip(self.first_rows, self.chunks, offsets, strict=False)
+        return [(row, len(c.tokens), c.start, offset) for row, c, offset in chunks]
+
+    def write_pending(self, tokens: Tensor) -> None:
+        if self._pending is not None:
+            chunks = zip(self.first_rows, self.chunks, strict=True)
+            rows = self._tensor([row for row, chunk in chunks if chunk.tokens[0] == PENDING])
+            tokens.index_copy_(0, rows, self._pending.to(self.device))
 
     @cached_property
     def tokens(self) -> Tensor:
-        return self._tensor([token for chunk in self.chunks for token in chunk.tokens])
+        self.write_pending(tokens := self._tensor(self.token_list))
+        return tokens
 
     @cached_property
     def positions(self) -> Tensor:
-        return self._tensor([i for chunk in self.chunks for i in range(chunk.start, chunk.end)])
+        return self._tensor(self.position_list)
+
+    @cached_property
+    def slots(self) -> Tensor:
+        return self._tensor(self.slot_list)
+
+    @cached_property
+    def spans(self) -> Tensor:
+        return self._tensor(self.span_list)
 
     @cached_property
     def logit_rows(self) -> Tensor:
-        """The rows to sample after, then those that score a prompt, then those that are read."""
+        """The rows to sample after, then those that score a prompt, then those that are read.
+
+        A chunk with guesses is sampled after its first token here. Its other rows come last.
+        """
         if self.reads_all:
             return torch.arange(self.num_rows, device=self.device)
         chunks = list(zip(self.first_rows, self.chunks, strict=True))
-        sampled = [row + len(c.tokens) - 1 for row, c in chunks if c.needs_logits]
+        sampled = [row + len(c.tokens) - 1 - c.num_guessed for row, c in chunks if c.needs_logits]
         scored = [row + i for row, c in chunks for i in range(c.num_scored)]
         read = [row + position - c.start for row, c in chunks for position in c.read]
-        return self._tensor(sampled + scored + read)
+        guessed = [row + 1 + i for row, c in chunks for i in range(c.num_guessed)]
+        return self._tensor(sampled + scored + read + guessed)
 
     @cached_property
     def embeddings(self) -> tuple[Tensor, Tensor] | None:
@@ -85,14 +137,15 @@ class PackedBatch:
         return [torch.cat([torch.arange(*span) for span in spans]) for spans in shown]
 
     @cached_property
-    def write_slots(self) -> tuple[Tensor, Tensor]:
-        """The page and the offset in it of each row."""
-        return self._slots([torch.arange(chunk.start, chunk.end) for chunk in self.chunks])
-
-    @cached_property
     def context_slots(self) -> tuple[Tensor, Tensor]:
         """The page and offset of each of `context_positions`, end to end."""
-        return self._slots(self.context_positions)
+        tables = zip(self.chunks, self.context_positions, strict=True)
+        pages = torch.cat(
+            [torch.tensor(c.pages)[positions // PAGE_SIZE] for c, positions in tables]
+        )
+        return pages.to(self.device), (torch.cat(self.context_positions) % PAGE_SIZE).to(
+            self.device
+        )
 
     @cached_property
     def page_tables(self) -> Tensor:
@@ -106,20 +159,8 @@ class PackedBatch:
             return None
         return self._tensor([mask for chunk in self.chunks for mask in _page_masks(chunk)])
 
-    @cached_property
-    def spans(self) -> Tensor:
-        """[chunks, 4]: first row, number of rows, first position, offset in `page_tables`."""
-        offsets = accumulate((len(chunk.pages) for chunk in self.chunks), initial=0)
-        chunks = zip(self.first_rows, self.chunks, offsets, strict=False)
-        return self._tensor([(row, len(c.tokens), c.start, offset) for row, c, offset in chunks])
-
-    def _slots(self, indexes: list[Tensor]) -> tuple[Tensor, Tensor]:
-        tables = (torch.tensor(chunk.pages) for chunk in self.chunks)
-        pages = [table[index // PAGE_SIZE] for table, index in zip(tables, indexes, strict=True)]
-        return torch.cat(pages).to(self.device), (torch.cat(indexes) % PAGE_SIZE).to(self.device)
-
     def _tensor(self, values: Sequence[int | tuple[int, ...]]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self.device)
+        return sent(values, self.device)
 
 
 def _page_masks(chunk: Chunk) -> list[int]:

@@ -19,6 +19,7 @@ _MAX_QUERIES = 128  # scored at once, which bounds the memory for scores
 
 class Kernels:
     name = "portable kernels"
+    is_asynchronous = False  # whether it only queues work, from a batch's tensors alone
 
     def prepare_weights(self, model: nn.Module) -> None:
         """Give the matrices, which are loaded as stored, the form that these kernels use."""
@@ -30,8 +31,8 @@ class Kernels:
         return Pages(*(x.new_empty(num_pages, PAGE_SIZE, *x.shape[1:]) for x in (keys, values)))
 
     def store(self, pages: Pages, keys: Tensor, values: Tensor, batch: PackedBatch) -> None:
-        pages.keys[batch.write_slots] = keys
-        pages.values[batch.write_slots] = values
+        places = batch.slots // PAGE_SIZE, batch.slots % PAGE_SIZE
+        pages.keys[places], pages.values[places] = keys, values
 
     def attend(self, queries: Tensor, pages: Pages, batch: PackedBatch, scoring: Scoring) -> Tensor:
         """[rows, query heads, key width] to [rows, query heads, value width]."""

@@ -6,25 +6,27 @@ from torch import Tensor
 from xinf.engine.guide import Masks
 from xinf.engine.pipeline import Hidden
 from xinf.engine.step import Step, StepResult
-from xinf.model.llm.transformers.executor import ModelExecutor
+from xinf.model.llm.transformers.executor import ModelExecutor, Runner
 from xinf.model.llm.transformers.packed import PackedRunner
 
 
 class StageExecutor:
     """All but the last keep nothing between steps except KV."""
 
-    def __init__(self, runner: PackedRunner, is_last: bool) -> None:
+    def __init__(self, runner: Runner, is_last: bool, is_asynchronous: bool) -> None:
+        assert isinstance(runner, PackedRunner)
         self._runner = runner
-        self._sampler = ModelExecutor(runner) if is_last else None
+        self._sampler = ModelExecutor(runner, is_asynchronous) if is_last else None
 
     @torch.inference_mode()
     def __call__(
         self, step: Step, hidden: Hidden | None, masks: Masks
     ) -> Hidden | StepResult | None:
+        incoming = _unpacked(hidden, step)
         if self._sampler is not None:
             self._sampler.admit(step)
-            return self._sampler.finish(step, self._runner(step, _unpacked(hidden, step)), masks)
-        outgoing = self._runner(step, _unpacked(hidden, step), reads_all=True).hidden
+            return self._sampler.sample(step, self._runner(step, incoming=incoming), masks)()
+        outgoing = self._runner(step, incoming=incoming, reads_all=True).hidden
         return None if outgoing is None else _packed(outgoing)
 
 
