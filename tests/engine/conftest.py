@@ -3,11 +3,11 @@ import torch
 
 from tests.cache import SHARED_CACHE
 from tests.engine.tiny_models import save_tiny_model
+from xinf.model.llm.transformers.compiled import kernels_folder
 from xinf.model.llm.transformers.kernels.cpu.jit import keep_compiled_code_in
-from xinf.model.llm.transformers.verdicts import code_version
 
 # Tests also run kernels without loading an engine, which is what normally does this.
-keep_compiled_code_in(SHARED_CACHE / "kernels" / code_version("kernels"))
+keep_compiled_code_in(kernels_folder(SHARED_CACHE))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """What runs in a model's process: one model, and an outbox for each caller."""
 
 import asyncio
+import ctypes
 import gc
 import importlib
 import logging
@@ -250,9 +251,15 @@ async def _load(
         raise LaunchError(f"Could not load {folder}: {type(error).__name__}: {error}") from error
     finally:
         gc.enable()
-    await asyncio.to_thread(gc.collect)
+    await asyncio.to_thread(_tidy_up)
     gc.freeze()
     return model
+
+
+def _tidy_up() -> None:
+    gc.collect()
+    with suppress(AttributeError):  # glibc keeps what compiling and checking have freed
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 async def _load_model(order: LoadOrder, next_stage: NextStage | None) -> _Loaded:
@@ -271,7 +278,7 @@ async def _load_model(order: LoadOrder, next_stage: NextStage | None) -> _Loaded
         if grant.node is not None and grant.node.rank > 0:
             return _Follower(engine)
     else:
-        stage = await asyncio.to_thread(backend.load_stage, folder, order.cache_dir, grant)
+        stage = await asyncio.to_thread(backend.load_stage, spec, folder, order.cache_dir, grant)
         if next_stage is None:
             return _Relay(stage, None)
         await next_stage.check()

@@ -42,7 +42,8 @@ class Surveyor:
         files = await self._survey(deployment, deadline)
         try:
             launch = await self._choose(deployment, files, deadline)
-            backend, sizes = launch.backend, (files.config, files.weight_bytes)
+            backend = launch.backend
+            sizes = files.config, backend.held_bytes(launch.spec, files.config, files.weight_bytes)
             if launch.constraints.is_sharded:
                 return launch, backend.staged_footprint(*sizes, launch.constraints.n_worker)
             if backend.has_stages and (n_gpu := max(p.n_gpu or 0 for p in launch.places)) > 1:

@@ -64,6 +64,10 @@ class Backend(ABC):
     def footprint(self, config: Mapping[str, Any], weight_bytes: int) -> Footprint:
         """The memory for a model with this `config.json` and weight files of this size."""
 
+    def held_bytes(self, spec: ModelSpec, config: Mapping[str, Any], weight_bytes: int) -> int:
+        """What `footprint` should take for the size of the files, if it quantizes as it loads."""
+        return weight_bytes
+
     def staged_footprint(
         self, config: Mapping[str, Any], weight_bytes: int, count: int, param: str = "shards"
     ) -> Footprint:

@@ -108,6 +108,9 @@ def _from_family(family: Family, request: LaunchRequest) -> ModelSpec:
             f"not {request.model_type}.",
             param="model_type",
         )
+    if _quantizes_as_it_loads(family, request):
+        plain = request.model_copy(update={"model_format": "pytorch", "quantization": "none"})
+        return replace(_from_family(family, plain), quantization="int8")
     chosen = _choose(family, request)
     source: HubRepo | Path
     if request.model_path:
@@ -132,6 +135,14 @@ def _from_family(family: Family, request: LaunchRequest) -> ModelSpec:
     # The catalog's lengths only describe: a model's own files know better.
     is_builtin = family is builtin_families().get(family.model_name.lower())
     return replace(spec, context_length=None) if is_builtin else spec
+
+
+def _quantizes_as_it_loads(family: Family, request: LaunchRequest) -> bool:
+    """A family's own int8 checkpoints come first, unless the launch names the pytorch format."""
+    wanted = (request.model_format or "").lower()
+    formats = {each.format for each in family.variants if _plain(each.quantization) == "int8"}
+    is_int8 = _plain(request.quantization) == "int8" and "pytorch" not in formats
+    return is_int8 and (wanted == "pytorch" or not (wanted or formats))
 
 
 def _choose(family: Family, request: LaunchRequest) -> Variant:

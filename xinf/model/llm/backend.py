@@ -41,7 +41,7 @@ class LLMBackend(Backend):
         `path` is the model's folder, or its first GGUF file.
         """
 
-    def load_stage(self, path: Path, cache_dir: Path, grant: Grant) -> Stage:
+    def load_stage(self, spec: ModelSpec, path: Path, cache_dir: Path, grant: Grant) -> Stage:
         """In place of `load`, if it `has_stages` and the grant has a shard."""
         raise NotImplementedError
 

@@ -17,8 +17,8 @@ from xinf.model.llm.transformers.kernels.reference import Kernels
 
 NUM_PAGES = 3  # that `check_runner` writes to
 
-_TOLERANCE = 1e-3  # for the error's norm, relative to that of the expected values
-_NARROW_TOLERANCE = 2e-2  # the same in 16 bits
+TOLERANCE = 1e-3  # for the error's norm, relative to that of the expected values
+NARROW_TOLERANCE = 2e-2  # the same in 16 bits
 
 
 class MismatchError(Exception):
@@ -51,6 +51,8 @@ def check_matrices(kernels: Kernels, matrix_dtypes: set[torch.dtype]) -> None:
     for dtype in matrix_dtypes:
         layer = nn.Linear(70, 50, bias=False, dtype=dtype).requires_grad_(False)
         x = torch.randn(29, 70, generator=generator)
+        # Whole numbers up to 127 in every row, which int8 holds exactly too.
+        layer.weight.copy_(torch.randint(-127, 128, (50, 70), generator=generator))[:, 0] = 127
         expected = x @ layer.weight.float().T
         kernels.prepare_weights(layer)
         compare(layer(x), expected)
@@ -89,10 +91,10 @@ def check_replay(
 
 
 def _tolerance(dtype: torch.dtype) -> float:
-    return _TOLERANCE if dtype == torch.float32 else _NARROW_TOLERANCE
+    return TOLERANCE if dtype == torch.float32 else NARROW_TOLERANCE
 
 
-def check_runner(runner: Runner, model: Any, context_length: int) -> None:
+def check_runner(runner: Runner, model: Any, context_length: int, tolerance: float) -> None:
     """Two sequences prefill in chunks, decode together and part, against each one run whole."""
     draw = random.Random(0)
     vocab_size = model.config.get_text_config(decoder=True).vocab_size
@@ -115,10 +117,10 @@ def check_runner(runner: Runner, model: Any, context_length: int) -> None:
     runner(Step((), released=(1,)))
     whole = [model(torch.tensor([ids], device=model.device)).logits[0] for ids in tokens]
     expected = [whole[c.sequence_id][c.end - 1] for step in steps[1:] for c in step.chunks]
-    compare(actual, torch.stack(expected))
+    compare(actual, torch.stack(expected), tolerance)
 
 
-def compare(actual: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> None:
+def compare(actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> None:
     actual, expected = actual.float().flatten(1), expected.float().flatten(1)
     # Centred, because a large offset common to all logits would hide any error.
     spread = (expected - expected.mean(dim=1, keepdim=True)).norm(dim=1)

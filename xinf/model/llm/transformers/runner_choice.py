@@ -14,6 +14,7 @@ from xinf.engine.options import PAGE_SIZE, EngineOptions, pages_for
 from xinf.errors import LaunchError
 from xinf.model.llm.transformers import parity
 from xinf.model.llm.transformers.checkpoint import is_quantized
+from xinf.model.llm.transformers.compiled import kernels_folder
 from xinf.model.llm.transformers.executor import Runner
 from xinf.model.llm.transformers.family import Family
 from xinf.model.llm.transformers.kernels.cuda.graphs import GraphedForward
@@ -21,7 +22,7 @@ from xinf.model.llm.transformers.kernels.paging import Forward
 from xinf.model.llm.transformers.kernels.reference import Kernels
 from xinf.model.llm.transformers.packed import PackedRunner, PagedModel
 from xinf.model.llm.transformers.padded import MAX_PADDING_FACTOR, PaddedRunner
-from xinf.model.llm.transformers.verdicts import Verdicts, code_version
+from xinf.model.llm.transformers.verdicts import Verdicts
 from xinf.model.llm.transformers.vision.probe import Probe
 
 logger = logging.getLogger(__name__)
@@ -45,11 +46,11 @@ def choose_kernels(
         from xinf.model.llm.transformers.kernels.cpu.jit import keep_compiled_code_in
         from xinf.model.llm.transformers.kernels.cpu.kernels import CpuKernels
 
-        # numba notices a change to a kernel's own file only, not to the helpers compiled into it.
-        keep_compiled_code_in(cache_dir / "kernels" / code_version("kernels"))
+        keep_compiled_code_in(kernels_folder(cache_dir))
+        kernels = CpuKernels(is_int8=options.quantization == "int8")
         dtypes = {weight.dtype for weight in model.parameters() if weight.ndim > 1}
-        verdicts.require(CpuKernels.name, lambda: parity.check_matrices(CpuKernels(), dtypes))
-        return checked(CpuKernels(), torch.float32)
+        verdicts.require(kernels.name, lambda: parity.check_matrices(kernels, dtypes))
+        return checked(kernels, torch.float32)
 
     def for_cuda() -> Kernels:
         from xinf.model.llm.transformers.kernels.cuda.kernels import TritonKernels
@@ -61,6 +62,10 @@ def choose_kernels(
         verdicts.require(f"attention, {kernels.name}", check)
         return kernels
 
+    if options.quantization:  # with no way round it
+        if model.device.type != "cpu" or not options.tuned_kernels or is_quantized(model):
+            raise LaunchError("int8 needs the tuned CPU kernels. Leave the quantization out.")
+        return for_cpu()
     if not options.tuned_kernels:
         return Kernels()
     if model.device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
@@ -163,15 +168,16 @@ class RunnerChooser:
     def _check(self, name: str, make_runner: Callable[[], Runner]) -> None:
         # Past a restart length, one pass over the whole sequence is no reference for its start.
         length = self.family.restart_length() or self.family.context_length
+        tolerance = parity.NARROW_TOLERANCE if self.kernels.rounds_inputs else parity.TOLERANCE
 
         def check() -> None:
             with parity.in_float32(self.model):
-                parity.check_runner(make_runner(), self.model, length)
+                parity.check_runner(make_runner(), self.model, length, tolerance)
 
         self.verdicts.require(f"{name}, {self.kernels.name}", check)
         if probe := self.probe:
             name = f"{name}, {self.kernels.name}, images"
-            self.verdicts.require(name, lambda: probe.check(make_runner))
+            self.verdicts.require(name, lambda: probe.check(make_runner, tolerance))
 
 
 def _attempt(name: str, build: Callable[[], Result]) -> Result | None:

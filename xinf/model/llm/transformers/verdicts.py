@@ -1,14 +1,11 @@
 """Remembers which checks a model has passed, so that only its first launch pays for them."""
 
 import contextlib
-import hashlib
 from collections.abc import Callable
-from functools import cache
-from importlib.metadata import distributions
 from pathlib import Path
 
-from xinf.engine.options import PAGE_SIZE
 from xinf.model.llm.transformers.checkpoint import weight_files
+from xinf.model.llm.transformers.compiled import code_version, digest
 
 
 class Verdicts:
@@ -25,22 +22,9 @@ class Verdicts:
         )
 
     def require(self, name: str, check: Callable[[], None]) -> None:
-        marker = self._folder / _digest(self._subject, name)
+        marker = self._folder / digest(self._subject, name)
         if not marker.exists():
             check()
             with contextlib.suppress(OSError):
                 self._folder.mkdir(parents=True, exist_ok=True)
                 marker.touch()
-
-
-@cache
-def code_version(subpackage: str = "") -> str:
-    """Changes whenever this package, or the part named, or a library that it computes with does."""
-    files = sorted((Path(__file__).parent / subpackage).rglob("*.py"))
-    names = "torch", "transformers", "numba", "triton"
-    libraries = [each.version for name in names for each in distributions(name=name)]
-    return _digest([path.read_bytes() for path in files], libraries, PAGE_SIZE)
-
-
-def _digest(*values: object) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:24]

@@ -19,6 +19,7 @@ _MAX_QUERIES = 128  # scored at once, which bounds the memory for scores
 
 class Kernels:
     name = "portable kernels"
+    rounds_inputs = False  # to fewer bits than float32, so two exact paths drift apart
     is_asynchronous = False  # whether it only queues work, from a batch's tensors alone
 
     def prepare_weights(self, model: nn.Module) -> None:

@@ -53,7 +53,7 @@ class Probe:
         """For the prompts that have been found to work."""
         return self._new_vision(context_length, default_detail, takes_several=self._takes_several)
 
-    def check(self, make_runner: Callable[[], Runner]) -> None:
+    def check(self, make_runner: Callable[[], Runner], tolerance: float) -> None:
         """The prompt is read in chunks, and answered, beside a sequence of text."""
         # The encoder stays as it is: many cast their inputs to the dtype that they were loaded in.
         text_model = nn.ModuleList([self._model.get_decoder(), self._model.get_output_embeddings()])
@@ -61,7 +61,7 @@ class Probe:
             for span in self._request.images:
                 span.image.encode()
             reply = self._stock.argmax(dim=1).tolist()
-            parity.compare(self._run(make_runner(), reply), self._stock)
+            parity.compare(self._run(make_runner(), reply), self._stock, tolerance)
 
     @cached_property
     def _stock(self) -> Tensor:

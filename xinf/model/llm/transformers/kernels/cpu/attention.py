@@ -77,6 +77,9 @@ class _Attend(NamedTuple):
     ahead: Ints
 
 
+OPERATIONS = _Attend, _Store
+
+
 def allocate(num_pages: int, heads: int, key_width: int, value_width: int) -> Pages:
     keys = torch.empty(num_pages, heads, key_width, PAGE_SIZE)
     values = torch.empty(num_pages, heads, PAGE_SIZE, value_width + -value_width % PANEL)
@@ -285,7 +288,8 @@ def _multiply(
     for row in range(0, rows, TILE_ROWS):
         multiply_tile(
             row_of(a, row), a.stride, panel.data, panel.stride, row_of(out, row), out.stride,
-            min(TILE_ROWS, rows - row), depth, add, upcoming, 0 if row else 4 * panel.stride,
+            min(TILE_ROWS, rows - row), depth, add,
+            upcoming, 0 if row else 4 * panel.stride, out.data,
         )  # fmt: skip
 
 

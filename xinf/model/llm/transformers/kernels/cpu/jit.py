@@ -1,7 +1,9 @@
 """How kernels are compiled, and the few machine operations that numba has no name for."""
 
+import fcntl
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
@@ -17,6 +19,7 @@ Floats = Annotated[Any, types.CPointer(types.float32)]
 Ints = Annotated[Any, types.CPointer(types.int64)]
 
 f32: Any = numba.float32
+i32: Any = numba.int32
 
 # Sums may be reordered into vector lanes. Infinities and NaNs still propagate.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
@@ -26,6 +29,18 @@ def keep_compiled_code_in(folder: Path) -> None:
     """Unless the user has named another. numba keeps rereading the environment."""
     os.environ.setdefault("NUMBA_CACHE_DIR", str(folder))
     config.reload_config()
+
+
+@contextmanager
+def compiling(name: str) -> Iterator[None]:
+    """Wait for another process that is compiling the same, and so find it in the cache."""
+    with ExitStack() as held:
+        with suppress(OSError):
+            if folder := os.environ.get("NUMBA_CACHE_DIR"):
+                Path(folder).mkdir(parents=True, exist_ok=True)
+                lock = held.enter_context(Path(folder, f"{name}.lock").open("w"))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def jit(function: Function) -> Function:
@@ -58,6 +73,14 @@ def _pointer_to(element: Any) -> Callable[..., Any]:
 
 
 floats_at, ints_at = _pointer_to(types.float32), _pointer_to(types.int64)
+
+
+@intrinsic
+def shorts_at(_: Any, pointer: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.int16)(pointer), emit
 
 
 @intrinsic

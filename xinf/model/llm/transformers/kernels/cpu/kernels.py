@@ -15,10 +15,12 @@ from xinf.model.llm.transformers.kernels.reference import Kernels
 
 
 class CpuKernels(Kernels):
-    name = "tuned CPU kernels"
+    def __init__(self, is_int8: bool = False) -> None:
+        self.name = "tuned CPU kernels" + ", int8" * is_int8
+        self.rounds_inputs = self._is_int8 = is_int8
 
     def prepare_weights(self, model: nn.Module) -> None:
-        pack_weights(model)
+        pack_weights(model, self._is_int8)
 
     def allocate(self, num_pages: int, keys: Tensor, values: Tensor) -> Pages:
         if keys.shape[1] != values.shape[1]:

@@ -1,13 +1,13 @@
 """All the layers of a Llama-like model as one program, on the stock modules' own weights."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from xinf.model.llm.transformers.kernels.cpu import attention
+from xinf.model.llm.transformers.kernels.cpu import attention, int8
 from xinf.model.llm.transformers.kernels.cpu.linear import linear
 from xinf.model.llm.transformers.kernels.cpu.lora import AddLora, Sites
 from xinf.model.llm.transformers.kernels.cpu.program import Operation, Program, matrix
@@ -40,6 +40,7 @@ class FusedLlama:
         self._cos, self._sin = buffers(attn.head_dim)
         heads, threads = self._heads(self._queries), torch.get_num_threads()
         self._scratch = attention.scratch_for(pages[first], heads, threads)
+        self._narrowed = cache(int8.buffer_for)  # untouched unless the weights are int8
         self._program = self._build(None)
         self._sites = Sites()
 
@@ -84,7 +85,12 @@ class FusedLlama:
         def project(x: Tensor, outputs: dict[Any, Tensor]) -> Iterator[list[Operation]]:
             """Into each layer's output. The hidden state is added to, and others are replaced."""
             layers = outputs.items()
-            yield [linear(x, m.weight.panels, m.bias, out, add=out is hidden) for m, out in layers]
+            narrowing, inputs = next(iter(outputs)).weight.inputs_from(x, self._narrowed(*x.shape))
+            yield narrowing
+            yield [
+                linear(inputs, m.weight.panels, m.weight.scales, m.bias, out, add=out is hidden)
+                for m, out in layers
+            ]
             if sites is not None:
                 yield [
                     AddLora(matrix(x), matrix(out), x.shape[1], out.shape[1], sites.add(module))

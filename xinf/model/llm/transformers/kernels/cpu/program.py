@@ -9,6 +9,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from types import FunctionType
 from typing import Any, NamedTuple, get_args, get_type_hints
 
 import numba
@@ -23,6 +24,7 @@ from xinf.model.llm.transformers.kernels.cpu.jit import (
     Ints,
     advance,
     call,
+    compiling,
     fetch_and_increment,
     jit,
     load_acquire,
@@ -111,6 +113,12 @@ class Program:
         _openmp_parallel()(_compile_worker().address, run, batch.parts, 0)
 
 
+def compile_ahead(*operations: type) -> None:
+    for operation in operations:
+        _compile(operation)
+    _compile_worker()
+
+
 def _work(runs: Any) -> None:
     run = runs[0]
     finished = advance(run.counters, 16)
@@ -145,7 +153,12 @@ def _compile_worker() -> Any:
 def _compile(operation: type) -> Any:
     pointers = types.CPointer(_layout(operation)), types.CPointer(_layout(Batch))
     signature = types.void(*pointers, types.int64)
-    return numba.cfunc(signature, cache=True, **OPTIONS)(_kernels[operation])
+    # numba numbers the files of one function's signatures, and two processes could pick the same.
+    shared = _kernels[operation]
+    own = FunctionType(shared.__code__, shared.__globals__)
+    own.__qualname__ = operation.__name__
+    with compiling(operation.__name__):
+        return numba.cfunc(signature, cache=True, **OPTIONS)(own)
 
 
 @cache

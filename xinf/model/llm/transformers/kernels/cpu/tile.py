@@ -6,6 +6,10 @@ its pointer says how it is stored:
     float32   as it is
     uint16    float16
     uint32    bfloat16, column i in the low half of word i and column i + LANES in the high half
+    int16     int8, two depths of a column side by side
+
+With int8 the rows are int16, so that one instruction multiplies two depths, and the sums are exact.
+A step of `depth` is then such a pair, and the word before a row's values is its scale.
 """
 
 from typing import Any
@@ -16,7 +20,8 @@ from numba.core import cgutils, codegen, config
 
 from xinf.model.llm.transformers.kernels.cpu.jit import intrinsic, jit
 
-_HAS_AVX512 = "+avx512f" in (config.CPU_FEATURES or codegen.get_host_cpu_features())
+_FEATURES = config.CPU_FEATURES or codegen.get_host_cpu_features()
+_HAS_AVX512 = "+avx512bw" in _FEATURES
 LANES = 16 if _HAS_AVX512 else 8
 PANEL = 2 * LANES
 TILE_ROWS = 12 if _HAS_AVX512 else 6  # two sums for each row must fit in the registers
@@ -24,6 +29,13 @@ TILE_ROWS = 12 if _HAS_AVX512 else 6  # two sums for each row must fit in the re
 _CACHE_LINE = 64
 _INT, _WORD, _BYTES = ir.IntType(64), ir.IntType(32), ir.IntType(8).as_pointer()
 _VECTOR, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_WORD, LANES)
+_SHORTS = ir.VectorType(ir.IntType(16), PANEL)
+# LLVM joins this with the addition where the CPU has VNNI.
+_PAIRWISE = (
+    "llvm.x86.avx512.pmaddw.d.512"
+    if _HAS_AVX512
+    else "llvm.x86.avx2.pmadd.wd" * ("+avx2" in _FEATURES)
+)
 
 
 @jit
@@ -39,17 +51,18 @@ def multiply_tile(
     add: bool,  # to what `out` holds, instead of replacing it
     upcoming: Any,  # memory to prefetch meanwhile,
     upcoming_stride: int,  # moving on by so many bytes for each row of the panel
+    scales: Any,  # for int8: [PANEL], float32
 ) -> None:
     _tile(
         a, a_stride, panel, panel_stride, out, out_stride,
-        rows, depth, add, upcoming, upcoming_stride,
+        rows, depth, add, upcoming, upcoming_stride, scales,
     )  # fmt: skip
 
 
 @intrinsic
 def _tile(
     _: Any, a: Any, a_stride: Any, panel: Any, panel_stride: Any, out: Any, out_stride: Any,
-    rows: Any, depth: Any, add: Any, upcoming: Any, upcoming_stride: Any,
+    rows: Any, depth: Any, add: Any, upcoming: Any, upcoming_stride: Any, scales: Any,
 ) -> Any:  # fmt: skip
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         # Registers cannot be indexed, so each number of rows gets a loop of its own.
@@ -64,15 +77,16 @@ def _tile(
         builder.position_at_end(done)
 
     n = types.int64
-    return types.void(a, n, panel, n, out, n, n, n, types.boolean, upcoming, n), emit
+    return types.void(a, n, panel, n, out, n, n, n, types.boolean, upcoming, n, scales), emit
 
 
 def _emit_loop(builder: Any, storage: Any, rows: int, args: Any) -> None:
-    a, a_stride, panel, panel_stride, out, out_stride, _, depth, add, upcoming, pace = args
-    fma = _declare(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, [_VECTOR] * 3)
+    a, a_stride, panel, panel_stride, out, out_stride, _, depth, add, upcoming, pace, scales = args
     prefetch = _declare(builder, "llvm.prefetch.p0", ir.VoidType(), [_BYTES, _WORD, _WORD, _WORD])
     panel_row_bytes = PANEL * (4 if storage == types.float32 else 2)
-    sums = [[cgutils.alloca_once_value(builder, _VECTOR(0)) for _ in "lr"] for _ in range(rows)]
+    is_integer = storage == types.int16
+    vector, multiply_add = (_WORDS, _add_pairs) if is_integer else (_VECTOR, _add_products)
+    sums = [[cgutils.alloca_once_value(builder, vector(0)) for _ in "lr"] for _ in range(rows)]
     a_rows = [builder.gep(a, [builder.mul(a_stride, _INT(row))]) for row in range(rows)]
 
     with cgutils.for_range(builder, depth) as loop:
@@ -83,20 +97,63 @@ def _emit_loop(builder: Any, storage: Any, rows: int, args: Any) -> None:
         panel_row = builder.gep(panel, [builder.mul(loop.index, panel_stride)])
         columns = _widen(builder, storage, panel_row)
         for a_row, row_sums in zip(a_rows, sums, strict=True):
-            scalar = builder.load(builder.gep(a_row, [loop.index]))
-            first = builder.insert_element(_VECTOR(0), scalar, _WORD(0))
-            spread = builder.shuffle_vector(first, first, _WORDS(0))
+            spread = _spread(builder, builder.gep(a_row, [loop.index]), vector)
             for total, half in zip(row_sums, columns, strict=True):
-                builder.store(builder.call(fma, [spread, half, builder.load(total)]), total)
+                builder.store(multiply_add(builder, spread, half, builder.load(total)), total)
 
-    out_rows = [builder.gep(out, [builder.mul(out_stride, _INT(row))]) for row in range(rows)]
-    targets = [half for out_row in out_rows for half in _halves(builder, out_row, _VECTOR)]
-    results = list(zip(targets, (total for pair in sums for total in pair), strict=True))
-    with builder.if_then(add):
-        for target, total in results:
-            builder.store(builder.fadd(builder.load(total), builder.load(target, align=4)), total)
-    for target, total in results:
-        builder.store(builder.load(total), target, align=4)
+    results: list[tuple[Any, Any]] = []
+    for row, (a_row, row_sums) in enumerate(zip(a_rows, sums, strict=True)):
+        targets = _halves(builder, builder.gep(out, [builder.mul(out_stride, _INT(row))]), _VECTOR)
+        totals = [builder.load(total) for total in row_sums]
+        results += zip(
+            targets, _scaled(builder, totals, a_row, scales) if is_integer else totals, strict=True
+        )
+    with builder.if_else(add) as (adding, replacing):
+        with adding:
+            for target, total in results:
+                builder.store(builder.fadd(total, builder.load(target, align=4)), target, align=4)
+        with replacing:
+            for target, total in results:
+                builder.store(total, target, align=4)
+
+
+def _spread(builder: Any, pointer: Any, vector: Any) -> Any:
+    scalar = builder.load(builder.bitcast(pointer, vector.element.as_pointer()))
+    first = builder.insert_element(vector(0), scalar, _WORD(0))
+    return builder.shuffle_vector(first, first, _WORDS(0))
+
+
+def _add_products(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    fma = _declare(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, [_VECTOR] * 3)
+    return builder.call(fma, [left, right, total])
+
+
+def _add_pairs(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    """Multiply int16s, and add each two neighbours into a word."""
+    pairs = builder.bitcast(left, _SHORTS), right
+    if _PAIRWISE:
+        return builder.add(
+            total, builder.call(_declare(builder, _PAIRWISE, _WORDS, [_SHORTS] * 2), pairs)
+        )
+    products = builder.mul(*(builder.sext(x, ir.VectorType(_WORD, PANEL)) for x in pairs))
+    even, odd = (
+        builder.shuffle_vector(products, products, _WORDS([*range(at, PANEL, 2)])) for at in (0, 1)
+    )
+    return builder.add(total, builder.add(even, odd))
+
+
+def _scaled(builder: Any, totals: list[Any], a_row: Any, scales: Any) -> list[Any]:
+    own = _spread(builder, builder.gep(a_row, [_INT(-1)]), _VECTOR)
+    factors = (builder.load(half, align=4) for half in _halves(builder, scales, _VECTOR))
+    in_order = ("nsz",)  # numba lets LLVM reorder any operation that has no flags
+    return [
+        builder.fmul(
+            builder.fmul(builder.sitofp(total, _VECTOR), own, flags=in_order),
+            factor,
+            flags=in_order,
+        )
+        for total, factor in zip(totals, factors, strict=True)
+    ]
 
 
 def _widen(builder: Any, storage: Any, row: Any) -> list[Any]:
@@ -105,6 +162,9 @@ def _widen(builder: Any, storage: Any, row: Any) -> list[Any]:
     if storage == types.uint16:
         halves = _halves(builder, row, ir.VectorType(ir.HalfType(), LANES))
         return [builder.fpext(builder.load(half, align=2), _VECTOR) for half in halves]
+    if storage == types.int16:
+        halves = _halves(builder, row, ir.VectorType(ir.IntType(8), PANEL))
+        return [builder.sext(builder.load(half, align=2), _SHORTS) for half in halves]
     pairs = builder.load(builder.bitcast(row, _WORDS.as_pointer()), align=4)
     halves = [builder.shl(pairs, _WORDS(16)), builder.and_(pairs, _WORDS(-(1 << 16)))]
     return [builder.bitcast(half, _VECTOR) for half in halves]
