@@ -11,25 +11,33 @@ import click
 from benchmarks import batch, embeddings
 from benchmarks.cluster import measure_cluster
 from benchmarks.contexts import measure_contexts
+from benchmarks.growth import measure_growth
 from benchmarks.loadgen import WORKLOADS
 from benchmarks.measurements import Metric, measure
+from benchmarks.peers import PEERS
+from benchmarks.perplexity import measure_perplexity
 from benchmarks.report import growth_report, report
-from benchmarks.servers import SERVERS, Server, Setup, Xinf
+from benchmarks.servers import SERVERS, Setup, Xinf
 from benchmarks.shards import measure_shards
+from benchmarks.weights import RANDOM_1B, SMOL
 
 Figures = Iterator[tuple[Metric, float]]
 
 FEATURES: dict[str, Callable[[Xinf], Figures]] = {
+    "perplexity": measure_perplexity,
+    "growth": measure_growth,
+    "cluster": measure_cluster,
     "contexts": measure_contexts,
     "shards": measure_shards,
 }
+KNOWN_SERVERS = SERVERS | PEERS
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--server", "-s", "servers", multiple=True, type=click.Choice(SERVERS))
+@click.option("--server", "-s", "servers", multiple=True, type=click.Choice(KNOWN_SERVERS))
 @click.option("--workload", "-w", "workloads", multiple=True, type=click.Choice(WORKLOADS))
 @click.option("--repeats", "-r", default=1, type=click.IntRange(1), help="Report the median.")
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub id.")
+@click.option("--model", default=SMOL, help=f"A hub id, or {RANDOM_1B}.")
 @click.option("--launch-flags", default="", help="Further flags for the built-in engine, quoted.")
 @click.option("--throughput-only", is_flag=True, help="Run the workloads and nothing else.")
 @click.option(
@@ -46,7 +54,9 @@ def main(
     only: str | None,
     batch_rows: int,
 ) -> None:
-    """Measure xinf and its peers. -s and -w can be repeated; the default is all of them.
+    """Measure xinf and its peers. -s and -w can be repeated.
+
+    The default is all of them but vLLM and Xinference, which are installed when first named.
 
     -s, -w and --throughput-only choose among the measurements of the LLM, and imply --only llm.
     """
@@ -56,8 +66,11 @@ def main(
         only = "llm"
     setup = Setup(model, tuple(shlex.split(launch_flags)))
     if only in (None, "llm"):
-        measure_llm = partial(_measure_llm, workloads or tuple(WORKLOADS), throughput_only)
-        rounds = {name: partial(measure_llm, SERVERS[name](setup)) for name in servers or SERVERS}
+        chosen = workloads or tuple(WORKLOADS), throughput_only
+        rounds = {
+            name: partial(measure, KNOWN_SERVERS[name](setup), *chosen)
+            for name in servers or SERVERS
+        }
         click.echo(report(_medians(rounds, repeats), setup, repeats))
     for name, measure_feature in FEATURES.items():
         if only in (None, name):
@@ -71,12 +84,6 @@ def main(
     if only in (None, "batch"):
         rounds = {f"{n:,} rows": partial(batch.measure, n) for n in (batch_rows, 10 * batch_rows)}
         click.echo(growth_report("xinf batch", _medians(rounds, repeats), repeats))
-
-
-def _measure_llm(workloads: tuple[str, ...], throughput_only: bool, server: Server) -> Figures:
-    yield from measure(server, workloads, throughput_only)
-    if type(server) is Xinf and not throughput_only:
-        yield from measure_cluster(server)
 
 
 def _medians(

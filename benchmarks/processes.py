@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-START_TIMEOUT_S = 300
+START_TIMEOUT_S = 600
 STOP_TIMEOUT_S = 30
 
 
@@ -48,7 +48,9 @@ class ProcessTree:
 
 
 @contextmanager
-def serving(command: list[str], env: dict[str, str], url: str) -> Iterator[ProcessTree]:
+def serving(
+    command: list[str], env: dict[str, str], url: str, route: str = "/health"
+) -> Iterator[ProcessTree]:
     """Run `command` for the length of the block, which begins once `url` is healthy."""
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
@@ -57,7 +59,7 @@ def serving(command: list[str], env: dict[str, str], url: str) -> Iterator[Proce
         tree = ProcessTree(process.pid)
         try:
             deadline = time.monotonic() + START_TIMEOUT_S
-            while not _is_healthy(url):
+            while not _is_healthy(url, route):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"{' '.join(command)} did not start")
                 time.sleep(0.05)
@@ -70,10 +72,10 @@ def serving(command: list[str], env: dict[str, str], url: str) -> Iterator[Proce
             tree.stop()
 
 
-def _is_healthy(url: str) -> bool:
+def _is_healthy(url: str, route: str) -> bool:
     with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=5)) as connection:
         try:
-            connection.request("GET", "/health")
+            connection.request("GET", route)
             return connection.getresponse().status == 200
         except OSError:
             return False

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.measurements import Metric
 from benchmarks.processes import available_cores
-from benchmarks.servers import CONTEXT_LENGTH, THROUGH_XINF, Setup
+from benchmarks.servers import CONTEXT_LENGTH, RATIOS, Setup
 
 
 def report(
@@ -15,8 +15,7 @@ def report(
     repeats: int,
     context_length: int = CONTEXT_LENGTH,
 ) -> str:
-    pairs = [("xinf", name) for name in results if name != "xinf" and name not in THROUGH_XINF]
-    pairs = [pair for pair in (*pairs, *THROUGH_XINF.items()) if results.keys() >= set(pair)]
+    pairs = [pair for pair in RATIOS if results.keys() >= set(pair)]
     rows = [["", *results, *map(" / ".join, pairs)]]
     metrics = dict.fromkeys(metric for figures in results.values() for metric in figures)
     for metric in sorted(metrics, key=lambda metric: not metric.has_ratio):

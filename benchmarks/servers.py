@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.processes import ProcessTree, available_cores, serving
-from benchmarks.weights import checkpoint, f16_gguf
+from benchmarks.weights import RANDOM_1B, checkpoint, gguf_of
 from xinf.cli.private_server import free_port
 
 MODEL_UID = "bench"
@@ -35,14 +35,17 @@ class Server(ABC):
     """The constructor fetches whatever the server needs, so that none of that is timed."""
 
     help_command: tuple[str, ...] = ()
+    health_route = "/health"
+    precision = "f16"  # of a GGUF, if it reads one
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+        self.variables: dict[str, str] = {}
         self.checkpoint = checkpoint(setup.model)
 
     @abstractmethod
     def command(self, port: int) -> list[str]:
-        """The command that serves `/health` and OpenAI's chat route on this loopback port."""
+        """The command that serves `health_route` and OpenAI's chat route on this loopback port."""
 
     def load(self, url: str) -> None:  # noqa: B027
         """Load the model as `MODEL_UID`, where the command does not do so itself."""
@@ -51,8 +54,8 @@ class Server(ABC):
     def start(self, home: Path) -> Iterator[Running]:
         port = free_port()
         url = f"http://127.0.0.1:{port}"
-        env = os.environ | {"XINF_HOME": str(home)}
-        with serving(self.command(port), env, url) as processes:
+        env = os.environ | self.variables | {"XINF_HOME": str(home)}
+        with serving(self.command(port), env, url, self.health_route) as processes:
             self.load(url)
             yield Running(url, processes)
 
@@ -68,7 +71,8 @@ class Xinf(Server):
         self.launch(url, MODEL_UID)
 
     def model_and_flags(self) -> list[str]:
-        return [self.setup.model, *self.setup.launch_flags]
+        model = str(self.checkpoint) if self.setup.model == RANDOM_1B else self.setup.model
+        return [model, *self.setup.launch_flags]
 
     def launch(self, url: str, uid: str, *more_flags: str) -> None:
         flags = ["--endpoint", url, "--model-uid", uid, *more_flags]
@@ -79,10 +83,20 @@ class Xinf(Server):
             raise RuntimeError(f"xinf launch failed:\n{launch.stderr}")
 
 
+class XinfInt8(Xinf):
+    def model_and_flags(self) -> list[str]:
+        return [*super().model_and_flags(), "--quantization", "int8"]
+
+
+class XinfSpeculating(Xinf):
+    def model_and_flags(self) -> list[str]:
+        return [*super().model_and_flags(), "--speculative-tokens", "8"]
+
+
 class LlamaCpp(Server):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.gguf = f16_gguf(self.checkpoint)
+        self.gguf = gguf_of(self.checkpoint, self.precision)
 
     def command(self, port: int) -> list[str]:
         return [
@@ -97,6 +111,10 @@ class LlamaCpp(Server):
         ]
 
 
+class LlamaCppQ8(LlamaCpp):
+    precision = "q8_0"
+
+
 class LlamaCppThroughXinf(Xinf):
     """The same engine as `LlamaCpp`, with the same settings, so the difference is xinf's cost."""
 
@@ -104,7 +122,7 @@ class LlamaCppThroughXinf(Xinf):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.gguf = f16_gguf(self.checkpoint)
+        self.gguf = gguf_of(self.checkpoint, self.precision)
 
     def model_and_flags(self) -> list[str]:
         options = {
@@ -119,6 +137,16 @@ class LlamaCppThroughXinf(Xinf):
 SERVERS: dict[str, type[Server]] = {
     "xinf": Xinf,
     "llama.cpp": LlamaCpp,
+    "xinf-int8": XinfInt8,
+    "llama.cpp-q8_0": LlamaCppQ8,
+    "xinf-speculating": XinfSpeculating,
     "xinf+llama.cpp": LlamaCppThroughXinf,
 }
-THROUGH_XINF = {"xinf+llama.cpp": "llama.cpp"}  # each is compared with its engine alone
+RATIOS = (
+    ("xinf", "llama.cpp"),
+    ("xinf-int8", "llama.cpp-q8_0"),
+    ("xinf-speculating", "xinf"),
+    ("xinf+llama.cpp", "llama.cpp"),
+    ("xinf", "vLLM"),
+    ("xinf", "Xinference"),
+)

@@ -11,6 +11,7 @@ num_attention_heads num_key_value_heads head_dim tie_word_embeddings""".split()
 SHAPES = {
     "tiny": ("llama", 256, 64, 96, 2, 4, 2, 16, False),
     "qwen3-0.6b": ("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, True),
+    "1b": ("llama", 49152, 2048, 8192, 16, 32, 8, 64, True),  # Llama 3.2 1B's layers
     "llama-3.1-8b": ("llama", 128256, 4096, 14336, 32, 32, 8, 128, False),
 }
 

@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from benchmarks.weights import checkpoint, f16_gguf
+from benchmarks.weights import checkpoint, gguf_of
 from tests.servers import SMOL
 
 
 def smol_gguf():
-    return f16_gguf(checkpoint(SMOL))
+    return gguf_of(checkpoint(SMOL))
 
 
 @dataclass(frozen=True)

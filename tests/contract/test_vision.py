@@ -7,7 +7,7 @@ import shutil
 import openai
 import pytest
 
-from benchmarks.weights import checkpoint, f16_gguf
+from benchmarks.weights import checkpoint, gguf_of
 from tests.contract.engines import chosen_engines
 from tests.contract.launched import Launched
 from tests.pictures import SMOLVLM, asking, disc, saved
@@ -42,8 +42,8 @@ def engine(request):
 def model(engine, server, folder):
     options = {"model_engine": engine, "context_length": 512, "max_num_seqs": 2}
     if engine == "llama.cpp":
-        projector = str(f16_gguf(folder, projector=True))
-        options |= {"model_name": str(f16_gguf(folder)), "multimodal_projector": projector}
+        projector = str(gguf_of(folder, projector=True))
+        options |= {"model_name": str(gguf_of(folder)), "multimodal_projector": projector}
     else:
         options |= {"model_name": str(folder), "dtype": "float32"}
     uid = server.post("/v1/models?wait_ready=false", options).json()["model_uid"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.shapes import SHAPES, save_random_model
+from benchmarks.shapes import save_random_model
 from tests.cache import SHARED_CACHE
 from tests.engine.driving import GREEDY, generate, load, random_requests, stock_greedy, tokens_of
 from tests.engine.tiny_models import CONTEXT, FAMILIES, VOCAB_SIZE, save_tiny_model
@@ -84,7 +84,10 @@ def test_layers_spread_over_two_devices(tmp_path):
 
 @pytest.fixture(
     scope="module",
-    params=[s if s == "tiny" else pytest.param(s, marks=on_a_gpu_only) for s in SHAPES],
+    params=[
+        "tiny",
+        *(pytest.param(s, marks=on_a_gpu_only) for s in ("qwen3-0.6b", "llama-3.1-8b")),
+    ],
 )
 def shaped(request, tmp_path_factory):
     return save_random_model(request.param, tmp_path_factory.mktemp("model"), DEVICE)
