@@ -8,16 +8,18 @@ BIN := .venv/bin
 NPM := npm --prefix frontend --silent
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: help run test test-engines lint format frontend check-frontend bench clean
+.PHONY: help run test test-gpu test-engines lint format frontend check-frontend bench bench-gpu clean
 
 help:
 	@echo 'make run           serve a model and show a reply (MODEL=, PROMPT=, PORT=)'
 	@echo 'make test          lint, check the console, then run the tests (ARGS= goes to pytest)'
+	@echo 'make test-gpu      test the engine on a GPU, with the torch and transformers of PYTHON='
 	@echo 'make test-engines  install vLLM and SGLang for the CPU, and test them (ENGINES=, ARGS=)'
 	@echo 'make lint          ruff, mypy and the import rules'
 	@echo 'make format        let ruff fix and format the code'
 	@echo 'make frontend      format the console, and build it into xinf/web/static (needs Node.js)'
 	@echo 'make bench         measure xinf beside llama.cpp (ARGS=--help lists the flags)'
+	@echo 'make bench-gpu     measure the engine on a GPU, in the same way'
 	@echo 'make clean         remove the environment and the caches in this folder'
 
 # Passed through the environment, so that the shell leaves their quotes and spaces alone.
@@ -27,8 +29,11 @@ run: .venv/has-xinf
 	@printf '\n> %s\n' "$$PROMPT"
 	@exec $(BIN)/xinf run "$$MODEL" "$$PROMPT" --max-tokens 128 --keep-serving $(PORT)
 
-test: lint check-frontend
+test: lint check-frontend .venv/triton
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+
+test-gpu:
+	$(PYTHON) -m pytest --config-file /dev/null --rootdir . --confcutdir tests/gpu tests/gpu $(ARGS)
 
 test-engines: .venv/has-test-tools
 	XINF_TEST_ENGINES='$(ENGINES)' $(BIN)/python -m tests.environments $(ARGS)
@@ -58,6 +63,9 @@ check-frontend: frontend/src/api/schema.d.ts
 bench: .venv/has-bench-tools
 	$(BIN)/python -m benchmarks $(ARGS)
 
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
 clean:
 	rm -rf .venv .*_cache build dist *.egg-info frontend/node_modules
 
@@ -77,6 +85,11 @@ $(BIN)/python:
 .venv/has-%-tools: .venv/has-xinf
 	$(INSTALL) --quiet --group $*
 	@touch $@
+
+# Apart from the rest, since torch would import it in every process that the tests start.
+.venv/triton: .venv/has-xinf
+	rm -rf $@
+	$(INSTALL) --quiet --no-deps --target $@ triton
 
 frontend/node_modules/.package-lock.json: frontend/package.json frontend/package-lock.json
 	@command -v npm >/dev/null || { echo 'The console needs Node.js 20.19 or newer, and npm.'; exit 1; } >&2

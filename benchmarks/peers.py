@@ -1,4 +1,4 @@
-"""Peers that need an environment of their own, which takes minutes to build and gigabytes to keep."""
+"""Peers that need an environment of their own, which takes minutes and gigabytes."""
 
 import json
 import os

@@ -1,7 +1,7 @@
 """What int8 costs in quality.
 
-The text is the first two chapters of Mark Twain's "The Adventures of Tom Sawyer" (1876), which is in
-the public domain.
+The text is the first two chapters of Mark Twain's "The Adventures of Tom Sawyer" (1876), which is
+in the public domain.
 """
 
 import math

@@ -296,6 +296,15 @@ def test_adapters_and_the_base_model_answer_together_as_peft_does_alone(
     assert "no adapter named 'qv'" in complaint("adapters", "unload", "smol", "qv", *at)
 
 
+def test_an_adapter_that_is_loaded_again_may_differ_so_its_fingerprint_does(client, loras):
+    def fingerprint():
+        found = client.describe_model(client.load_adapter("smol", "new", str(loras["attention"])))
+        client.unload_adapter("smol", "new")
+        return found["fingerprint"]
+
+    assert fingerprint() != fingerprint()
+
+
 def test_an_adapter_that_is_refused_is_not_listed(client, loras, tmp_path):
     with pytest.raises(xinf.InvalidRequestError, match=r"adapter_config\.json cannot be read"):
         client.load_adapter("smol", "empty", str(tmp_path))

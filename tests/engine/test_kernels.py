@@ -27,12 +27,12 @@ def _uneven_threads(one_thread):
     torch.set_num_threads(3)
 
 
-def packed_linear(depth, outputs, dtype):
+def packed_linear(depth, outputs, dtype, is_int8=False):
     torch.manual_seed(0)
     layer = nn.Linear(depth, outputs).requires_grad_(False)
     layer.weight.data = layer.weight.to(dtype)
     weight = layer.weight.double()
-    CpuKernels().prepare_weights(layer)
+    CpuKernels(is_int8).prepare_weights(layer)
     return layer, weight
 
 
@@ -47,6 +47,30 @@ def test_products_have_float32_precision_and_the_same_bits_in_any_batch(dtype, d
     for rows in range(26):
         assert torch.equal(layer(x[3 : 3 + rows]), whole[3 : 3 + rows])
     assert layer.weight.panels.dtype == dtype
+
+
+@pytest.mark.parametrize(("depth", "outputs"), [(1, 1), (71, 50), (2500, 130)])
+def test_int8_products_are_those_of_the_rounded_weights_in_any_batch(depth, outputs):
+    layer, weight = packed_linear(depth, outputs, torch.bfloat16, is_int8=True)
+    steps = weight.abs().amax(1, keepdim=True) / 127
+    rounded = layer.weight.widen().double()
+    assert ((rounded - weight).abs() <= 0.5001 * steps).all()
+    assert layer.weight.panels.nbytes <= (depth + 1) * (outputs + 31)
+    x = torch.randn(300, depth)
+    whole = layer(x)
+    torch.testing.assert_close(
+        whole, (x.double() @ rounded.T + layer.bias).float(), atol=5e-4, rtol=0
+    )
+    for rows in range(26):
+        assert torch.equal(layer(x[3 : 3 + rows]), whole[3 : 3 + rows])
+    assert layer(x[:1] * torch.nan).isnan().all()
+
+
+def test_int8_sums_do_not_overflow_at_their_largest():
+    layer = nn.Linear(4096, 1, bias=False).requires_grad_(False)
+    layer.weight.fill_(-3)
+    CpuKernels(is_int8=True).prepare_weights(layer)
+    assert float(layer(torch.full((1, 4096), 2.0))) == pytest.approx(-6 * 4096)
 
 
 def test_a_packed_weight_acts_as_its_values_in_any_other_operation():

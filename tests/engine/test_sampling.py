@@ -63,3 +63,22 @@ def test_presence_frequency_and_bias_follow_openais_formula():
     params = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "logit_bias": ((3, 7.0),)}
     actual = perturbed(torch.zeros(4), (0,), (1, 2, 1), temperature=0, **params)
     assert actual.tolist() == [0, -1, -0.75, 7]
+
+
+def test_a_batch_sampled_together_is_changed_as_each_row_is_alone():
+    settings = [
+        {"temperature": 0, "repetition_penalty": 1.5, "logit_bias": ((3, 2.0),)},
+        {"temperature": 0.7},
+        {"top_k": 1},
+        {"top_k": 5000, "min_p": 0.02},
+        {"top_p": 0.0},
+        {"top_p": 0.95, "frequency_penalty": 1},
+        {"top_p": 0.3, "top_k": 50, "temperature": 1.5},
+    ]
+    logits = torch.randn(len(settings), 2000, generator=torch.Generator().manual_seed(0))
+    expected = [
+        perturbed(row, (0,), (7, 7), seed=1, **s) for row, s in zip(logits, settings, strict=True)
+    ]
+    admissions = (Admission(0, SamplingParams(seed=1, **s), (0,), (7, 7)) for s in settings)
+    Sampler.perturb_together(list(map(Sampler, admissions)), logits)
+    torch.testing.assert_close(logits, torch.stack(expected))

@@ -1,6 +1,7 @@
 """Quantized checkpoints in the built-in engine, against stock transformers."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,14 +9,17 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.engine.driving import generate, load, random_requests, stock_greedy, tokens_of
-from tests.engine.tiny_models import VOCAB_SIZE, save_tiny_model
+from tests.engine.tiny_models import FAMILIES, VOCAB_SIZE, save_tiny_model
 from xinf.errors import LaunchError
 from xinf.model.backends import Installation, objection
+from xinf.model.catalog import builtin_families
 from xinf.model.llm.transformers import packed, quantization
 from xinf.model.llm.transformers.backend import TransformersBackend
 from xinf.model.llm.transformers.kernels.paging import Scoring
+from xinf.model.resolve import resolve
 from xinf.model.spec import ModelSpec
 from xinf.model.survey import Survey
+from xinf.protocol.management import LaunchRequest
 
 BLOCK = 16
 
@@ -122,3 +126,38 @@ def test_the_formats_follow_the_packages_and_a_refusal_names_them(monkeypatch):
     assert "pip install accelerate gptqmodel optimum" in why_not("gptq", "Int4")
     assert "pip install accelerate bitsandbytes" in why_not("bnb", "4-bit", Installation())
     assert "does not quantize to 4-bit" in why_not("pytorch", "4-bit")
+    assert why_not("pytorch", "int8") is None
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "qwen3_moe"])
+def test_int8_scores_a_text_as_stock_does_with_the_same_rounded_weights(family, tmp_path):
+    folder = save_tiny_model(family, tmp_path)
+    engine = load(folder, device="cpu", quantization="int8")
+    assert engine.info.summary == f"{FAMILIES[family][0]}, tuned CPU kernels, int8"
+    request = replace(random_requests(VOCAB_SIZE)[0], prompt_logprobs=0, max_tokens=1)
+    [output] = generate(engine, [request])[request.id]
+
+    model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and not name.endswith("mlp.gate.weight"):  # a router is no plain matrix
+            inputs = 0 if ".c_" in name else -1  # GPT-2's projections are stored transposed
+            step = weight.abs().amax(inputs, keepdim=True) / 127
+            weight.copy_((weight / step).round() * step)
+    tokens = torch.tensor(request.prompt)
+    expected = model(tokens[None, :-1]).logits[0].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+    assert [s.logprob for s in output.prompt_scores] == pytest.approx(expected.tolist(), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"model_name": "acme/chat"}, ("pytorch", "int8")),
+        ({"model_name": "gpt-2"}, ("pytorch", "int8")),
+        ({"model_name": "qwen2.5-instruct"}, ("gptq", "Int8")),
+        ({"model_name": "qwen2.5-instruct", "model_format": "pytorch"}, ("pytorch", "int8")),
+    ],
+    ids=str,
+)
+def test_int8_is_made_at_launch_unless_the_catalog_has_such_a_checkpoint(fields, expected):
+    spec = resolve(LaunchRequest(**fields, quantization="Int8"), builtin_families())
+    assert (spec.format, spec.quantization) == expected

@@ -8,7 +8,6 @@ from fastapi import APIRouter
 from xinf.api.access import Access, allow, readable_by
 from xinf.api.keyring import Caller
 from xinf.api.routing import Calling, Cluster, GuardedRoute, Server
-from xinf.cluster.descriptions import describe_adapter
 from xinf.engine.engine import EngineStats
 from xinf.protocol.management import (
     AbortResult,
@@ -29,7 +28,7 @@ router = APIRouter(prefix="/v1/models", route_class=GuardedRoute)
 @allow(Access.INFERENCE)
 async def list_models(cluster: Cluster, caller: Calling) -> ModelList:
     models = await cluster.supervisor.list_models()
-    adapters = [describe_adapter(model, name) for model in models for name in model.adapters]
+    adapters = await cluster.supervisor.list_adapters()
     return ModelList(data=[_shown_to(caller, model) for model in (*models, *adapters)])
 
 

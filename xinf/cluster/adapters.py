@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from uuid import uuid4
 
 from xinf.cluster.deployment import Deployment
 from xinf.cluster.deployments import Deployments
@@ -62,6 +63,7 @@ class Adapters:
     def add(self, deployment: Deployment, name: str, path: str) -> None:
         self.check_new(deployment, name)
         self._save(deployment, {**deployment.launch.adapters, name: path})
+        deployment.adapter_loads[name] = uuid4().hex  # its folder may hold other weights by now
 
     def remove(self, deployment: Deployment, name: str) -> None:
         known = dict(_changeable(deployment))

@@ -40,6 +40,7 @@ class Deployment:
     restarts: Restarts = field(default_factory=Restarts)
     refusal: XinfError | None = None  # why it has fewer replicas than it wants
     ending: XinfError | None = None  # why it was withdrawn
+    adapter_loads: dict[str, str] = field(default_factory=dict)  # by name: an id of the latest
     open_requests: int = 0
     last_used: float = 0.0
     wanted_since: float = 0.0  # when it was launched or woken

@@ -73,9 +73,11 @@ def describe_model(deployment: Deployment) -> ModelDescription:
     )
 
 
-def describe_adapter(base: ModelDescription, name: str) -> ModelDescription:
+def describe_adapter(deployment: Deployment, name: str) -> ModelDescription:
+    base = describe_model(deployment)
     own = {"id": f"{base.id}:{name}", "parent": base.id, "adapters": {name: base.adapters[name]}}
-    return base.model_copy(update=own)
+    fingerprint = base.fingerprint + deployment.adapter_loads.get(name, "")
+    return base.model_copy(update=own | {"fingerprint": fingerprint})
 
 
 def describe_progress(deployment: Deployment) -> LaunchProgress:

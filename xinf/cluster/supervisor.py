@@ -152,8 +152,15 @@ class Supervisor:
 
     async def describe(self, model: str) -> ModelDescription:
         uid, adapter = self.adapters.resolve(model)
-        base = descriptions.describe_model(self.launched(uid))
-        return base if adapter is None else descriptions.describe_adapter(base, adapter)
+        if adapter is None:
+            return descriptions.describe_model(self.launched(uid))
+        return descriptions.describe_adapter(self.launched(uid), adapter)
+
+    async def list_adapters(self) -> list[ModelDescription]:
+        launched = (each for each in self.deployments.all() if each.info)
+        return [
+            descriptions.describe_adapter(d, name) for d in launched for name in d.launch.adapters
+        ]
 
     async def workers(self) -> list[WorkerDescription]:
         return descriptions.describe_workers(
