@@ -70,7 +70,12 @@ async def test_the_best_usable_engine_is_chosen_and_says_why(simulate, case, eng
         ({"wide": False, "model_engine": "wide"}, "model_engine", ["Wide cannot run", "get it"]),
         ({"format": "ggufv2", "n_gpu": 1}, "model_engine", ["runs on cpu, not on cuda"]),
         ({"wide": False, "wide_only": 1}, "wide_only", ["unknown engine option"]),
-        ({"wide": False, "gpus": (24, 24), "n_gpu": 2}, "n_gpu", ["at most 1"]),
+        (
+            {"wide": False, "gpus": (24, 24), "n_gpu": 2},
+            "n_gpu",
+            ["only these families can be cut"],
+        ),
+        ({"wide": False, "gpus": (24,) * 17, "n_gpu": 17}, "n_gpu", ["at most 16"]),
         ({"model_engine": "Transformers", "n_worker": 2}, "n_worker", ["or use Wide"]),
         ({"format": "awq", "model_format": "gptq"}, "model_format", ["awq format, not gptq"]),
         ({"model_format": "gptq"}, "model_format", ["pytorch format, not gptq"]),
