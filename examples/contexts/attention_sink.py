@@ -1,7 +1,6 @@
 """Write more tokens than the KV cache holds: keep the first few and the latest, and drop the rest.
 
-Models lean on their first tokens, and lose their way without them (Xiao et al., "Efficient
-Streaming Language Models with Attention Sinks", 2023).
+Models lean on their first tokens, and lose their way without them.
 
 Usage: python attention_sink.py UID TEXT
 """

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.shapes import save_random_model
 from tests.cache import SHARED_CACHE
@@ -13,6 +13,8 @@ from tests.engine.tiny_models import CONTEXT, FAMILIES, VOCAB_SIZE, save_tiny_mo
 from tests.gpu.conftest import DEVICE, IS_INTERPRETED, on_a_gpu_only
 from xinf.engine.options import EngineOptions
 from xinf.engine.request import Request, SamplingParams
+from xinf.model.llm.transformers import device as devices
+from xinf.model.llm.transformers.assembly import Assembly
 from xinf.model.llm.transformers.loader import load_engine
 from xinf.model.memory import Grant
 
@@ -52,6 +54,19 @@ def test_a_tiny_model_in_float32_equals_stock(family, tmp_path):
     assert family not in ("qwen3", "gemma2") or "CUDA graphs" in engine.info.summary
     assert tokens_of(generate(engine, requests)) == stock_greedy(folder, requests)
     assert engine.stats().used_pages == 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_can_rehearse_its_largest_step(family, tmp_path, monkeypatch):
+    folder, rows = save_tiny_model(family, tmp_path), []
+    options = EngineOptions(CONTEXT, max_num_batched_tokens=2 * CONTEXT, tuned_kernels=False)
+    config, device = AutoConfig.from_pretrained(folder), torch.device(DEVICE)
+    assembly = Assembly(folder, config, options, SHARED_CACHE, device)
+    table = assembly.model.get_input_embeddings()
+    table.register_forward_hook(lambda _, inputs, __: rows.append(inputs[0].numel()))
+    monkeypatch.setattr(devices, "kv_budget", lambda _, __, rehearse: rehearse())
+    assembly.kv_bytes(None)
+    assert rows == [2 * CONTEXT]
 
 
 def test_a_model_that_no_graph_can_hold_is_served_without_and_the_log_says_why(tmp_path, caplog):

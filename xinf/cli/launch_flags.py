@@ -102,7 +102,7 @@ model = options.together(
         "--size-in-billions", "-s", "model_size_in_billions", help="A catalog family's size."
     ),
     click.option("--model-format", "-f", help="A catalog family's format."),
-    click.option("--quantization", "-q", help="A catalog family's quantization."),
+    click.option("--quantization", "-q", help="A catalog family's or a GGUF's, or int8 on a CPU."),
     click.option("--model-path", "-mp", help="A folder or GGUF file to use, not a download."),
     click.option("--download-hub", help="huggingface, modelscope or openmind_hub."),
     options.thinking,

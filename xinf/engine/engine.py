@@ -78,7 +78,7 @@ class Engine:
         self._aborted: list[Output] = []
         self._has_new_mask = False
         self._is_closed = False
-        self._in_flight: deque[tuple[Step, Future[StepResult]]] = deque()
+        self._in_flight: deque[tuple[Step, Future[StepResult], float]] = deque()
         self._step_started: float | None = None
         self._thread: threading.Thread | None = None
 
@@ -123,7 +123,7 @@ class Engine:
 
     def stats(self) -> EngineStats:
         with self._changed:
-            pool, started = self._scheduler.pool, self._step_started
+            pool, started = self._scheduler.pool, self._step_started or self._queued_since()
             return EngineStats(
                 running=len(self._scheduler.running),
                 waiting=len(self._scheduler.waiting),
@@ -145,6 +145,12 @@ class Engine:
             self._thread.join()
         self._mask_threads.shutdown(wait=False, cancel_futures=True)
         self._encoder_thread.shutdown(wait=False, cancel_futures=True)
+
+    def _queued_since(self) -> float | None:
+        """When the oldest step went to the device. Later stages answer for their own."""
+        limits = self._scheduler.limits
+        is_local = limits.looks_ahead or limits.steps_in_flight == 1
+        return self._in_flight[0][2] if is_local and self._in_flight else None
 
     def _on_mask(self) -> None:
         with self._changed:
@@ -180,12 +186,12 @@ class Engine:
             if outputs:
                 emit(outputs)
             if step:
-                self._in_flight.append((step, self._launch(step)))
+                self._in_flight.append((step, self._launch(step), time.monotonic()))
 
     def _collect(self) -> list[Output]:
         outputs, self._aborted = self._aborted, []
         while self._in_flight and self._in_flight[0][1].done():
-            step, result = self._in_flight.popleft()
+            step, result, _ = self._in_flight.popleft()
             error = result.exception()
             if isinstance(error, MemoryError) and not self._in_flight:
                 logger.warning("A step ran out of memory. Its requests go on in smaller ones.")

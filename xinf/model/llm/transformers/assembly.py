@@ -1,5 +1,6 @@
 """A model, or a stage of one, on one device: its weights, its kernels and then its runner."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -108,11 +109,11 @@ class Assembly:
         """Take about as much memory as the largest step."""
         length = min(self.step_tokens, self.family.context_length)
         tokens = torch.zeros(max(self.step_tokens // length, 1), length, dtype=torch.int64)
-        decoder, head = self.model.get_decoder(), self.model.get_output_embeddings()
-        hidden = decoder(input_ids=tokens.to(self.device), use_cache=False)[0][0]
-        logits = head(hidden[:_LOGIT_ROWS])
+        can_keep = "logits_to_keep" in inspect.signature(self.model.forward).parameters
+        kept = {"logits_to_keep": _LOGIT_ROWS // len(tokens)} if can_keep else {}
+        logits = self.model(input_ids=tokens.to(self.device), use_cache=False, **kept).logits
         rows = _SAMPLING_COPIES * self.options.max_num_seqs
-        logits.new_empty(rows, logits.shape[1], dtype=torch.float32)
+        logits.new_empty(rows, logits.shape[-1], dtype=torch.float32)
 
 
 def _max_positions(config: Any) -> int | None:

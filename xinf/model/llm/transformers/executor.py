@@ -155,7 +155,7 @@ class ModelExecutor:
                 sampler.perturb(row)
         peaks, tokens = logits.max(dim=-1)
         self._latest = ids, tokens
-        fetch = _to_host(tokens.where(peaks.isfinite(), -1))
+        fetch = _to_host(tokens.masked_fill(~peaks.isfinite(), -1))
 
         @torch.inference_mode()
         def outcome() -> StepResult:

@@ -73,11 +73,14 @@ class GraphedForward:
         """`incoming` is a row like those that a later stage gets."""
         self._forward = forward
         self._graphs: dict[int, tuple[StaticBatch, Replay]] = {}
-        pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        for size in reversed(batch_sizes(max_seqs)):  # the smaller reuse the largest one's memory
+        # Graphs reuse each other's memory only if they have the same pool and the same stream.
+        shared = (
+            (torch.cuda.graph_pool_handle(), torch.cuda.Stream()) if device.type == "cuda" else ()
+        )
+        for size in reversed(batch_sizes(max_seqs)):  # the largest first
             batch = StaticBatch(size, max_pages, device, incoming, reads_all=True)
             run = partial(forward, batch)
-            self._graphs[size] = batch, _capture(run, pool) if device.type == "cuda" else run
+            self._graphs[size] = batch, _capture(run, *shared) if shared else run
         self._takes_incoming = incoming is not None
 
     def __call__(self, batch: PackedBatch) -> Readout:
@@ -110,7 +113,7 @@ def _is_plain_decode(chunk: Chunk) -> bool:
     return len(chunk.tokens) == 1 and chunk.needs_logits and not any(extras)
 
 
-def _capture(run: Replay, pool: Any) -> Replay:
+def _capture(run: Replay, pool: Any, stream: Any) -> Replay:
     run()  # which compiles
     # A capture that fails midway can leave the allocator unusable, so look for the cause first.
     torch.cuda.set_sync_debug_mode("error")
@@ -119,8 +122,7 @@ def _capture(run: Replay, pool: Any) -> Replay:
     finally:
         torch.cuda.set_sync_debug_mode("default")
     graph = torch.cuda.CUDAGraph()
-    # By default every device's graph would be captured on a stream of the first one.
-    with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
         readout = run()
 
     def replay() -> Readout:
