@@ -1,17 +1,18 @@
 """Decides what each step computes."""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 
 from xinf.engine.adapter import Adapter
+from xinf.engine.ahead import look_ahead, must_wait, with_guesses
 from xinf.engine.guide import Guide
 from xinf.engine.history import History
 from xinf.engine.page_pool import PagePool
 from xinf.engine.parking import Parking
 from xinf.engine.request import FinishReason, Output, Request, TokenScore
 from xinf.engine.sequence import Sequence
-from xinf.engine.step import PENDING, Admission, Chunk, Step, StepResult
+from xinf.engine.step import Admission, Chunk, Step, StepResult
 from xinf.engine.vision import Encodable
 from xinf.errors import InvalidRequestError, OverloadedError
 
@@ -44,7 +45,6 @@ class _Budget:
 
     tokens: int
     scored_tokens: int
-    guessed_tokens: int
 
     def room_for(self, sequence: Sequence) -> int:
         if sequence.owes_prompt_scores:
@@ -117,12 +117,12 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """The next step, or None when nothing can be done until a step returns or a request."""
         limits = self.limits
-        if limits.looks_ahead and any(s.is_in_flight and _must_wait(s) for s in self.running):
+        if limits.looks_ahead and any(s.is_in_flight and must_wait(s) for s in self.running):
             return None  # or the batch would fall into two, which take turns
         chunks: list[Chunk] = []
         admitted: list[Admission] = []
         tokens = max(limits.max_num_batched_tokens >> self._num_halvings, 1)
-        budget = _Budget(tokens, limits.max_scored_tokens, limits.max_guessed_tokens)
+        budget = _Budget(tokens, limits.max_scored_tokens)
         has_room = self._make_room()
         seats = -(-len(self.running) // (1 if limits.looks_ahead else limits.steps_in_flight))
         for sequence in self.running:
@@ -130,16 +130,17 @@ class Scheduler:
                 break
             if sequence.num_unscheduled_tokens and budget.room_for(sequence):
                 chunks.append(self._take_chunk(sequence, budget))
-            elif limits.looks_ahead and (chunk := self._look_ahead(sequence, budget)):
+            elif limits.looks_ahead and (chunk := look_ahead(sequence, self.pool)):
                 chunks.append(chunk)
+                budget.tokens -= 1
         while has_room and (admission := self._admit_next(budget)):
             admitted.append(admission)
             if self.running[-1].num_unscheduled_tokens and budget.room_for(self.running[-1]):
                 chunks.append(self._take_chunk(self.running[-1], budget))
         if not (chunks or admitted or self._released):
             return None
-        if budget.guessed_tokens:
-            chunks = [self._with_guesses(chunk, budget) for chunk in chunks]
+        if limits.max_guessed_tokens:
+            self._add_guesses(chunks, min(limits.max_guessed_tokens, budget.tokens))
         released, self._released = tuple(self._released), []
         copies, self.pool.copies = tuple(self.pool.copies), []
         self.totals.steps += bool(chunks)
@@ -289,35 +290,12 @@ class Scheduler:
             read=read,
         )
 
-    def _look_ahead(self, sequence: Sequence, budget: _Budget) -> Chunk | None:
-        """For the token that the step in flight will sample. If that ends it, this is wasted."""
-        start = len(sequence.tokens)
-        is_sampling = sequence.is_in_flight and sequence.num_scheduled_tokens == start
-        if not (
-            is_sampling
-            and start + 1 < sequence.max_length
-            and self.pool.reserve(sequence, start + 1)
-        ):
-            return None
-        sequence.num_scheduled_tokens += 1
-        budget.tokens -= 1
-        pages, images = tuple(sequence.pages), sequence.request.images
-        return Chunk(sequence.id, (PENDING,), start, pages, True, 0, images, sequence.adapter)
-
-    def _with_guesses(self, chunk: Chunk, budget: _Budget) -> Chunk:
-        sequence = self._with_pages[chunk.sequence_id]
-        is_decode = len(chunk.tokens) == 1 and chunk.needs_logits
-        if not (is_decode and sequence.can_run_ahead and sequence.request.logprobs is None):
-            return chunk
-        limit = min(budget.tokens, budget.guessed_tokens, sequence.max_length - chunk.end - 1)
-        guesses = sequence.drafter.guess(sequence.tokens, limit)
-        if not (guesses and self.pool.reserve(sequence, end := chunk.end + len(guesses))):
-            return chunk
-        sequence.num_scheduled_tokens = end
-        budget.tokens -= len(guesses)
-        budget.guessed_tokens -= len(guesses)
-        pages = tuple(sequence.pages[: self.pool.pages_for(end)])
-        return replace(chunk, tokens=chunk.tokens + guesses, pages=pages, num_guessed=len(guesses))
+    def _add_guesses(self, chunks: list[Chunk], limit: int) -> None:
+        for index, chunk in enumerate(chunks):
+            chunks[index] = with_guesses(
+                chunk, self._with_pages[chunk.sequence_id], self.pool, limit
+            )
+            limit -= chunks[index].num_guessed
 
     def _advance(
         self, sequence: Sequence, tokens: tuple[int, ...], score: TokenScore | None
@@ -377,8 +355,3 @@ class Scheduler:
             self.parking.park(context_id, sequence)
         self.pool.release(self._with_pages.pop(sequence.id))
         self._released.append(sequence.id)
-
-
-def _must_wait(sequence: Sequence) -> bool:
-    """Whether its next step needs its last token on the host."""
-    return not sequence.can_run_ahead or sequence.request.sampling.has_penalties

@@ -50,11 +50,6 @@ class Sequence:
         return self.num_computed_tokens == len(self.tokens)
 
     @property
-    def can_run_ahead(self) -> bool:
-        """Whether a step may compute tokens that it does not have yet."""
-        return self.guide is None and self.request.context_id is None
-
-    @property
     def owes_prompt_scores(self) -> bool:
         request = self.request
         return request.prompt_logprobs is not None and len(self.tokens) == len(request.prompt)
