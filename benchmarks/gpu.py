@@ -32,7 +32,10 @@ Run = Callable[[list[Job]], int]  # returns the number of new tokens
 
 @contextmanager
 def xinf(folder: Path, device: str, runner: str) -> Iterator[Run]:
-    options = EngineOptions(CONTEXT_LENGTH, SLOTS, device=device, runner=runner)
+    tokens = SLOTS * CONTEXT_LENGTH * (4 if runner == "padded" else 1)  # which uses a quarter
+    options = EngineOptions(
+        CONTEXT_LENGTH, SLOTS, kv_cache_tokens=tokens, device=device, runner=runner
+    )
     engine, outputs, ended = (
         load_engine(folder, options, folder / "cache"),
         [],
@@ -77,6 +80,7 @@ def stock(folder: Path, device: str) -> Iterator[Run]:
             for prompt, count in jobs:
                 manager.add_request(prompt, max_new_tokens=count)
             results = [manager.get_result(timeout=600) for _ in jobs]
+            print(f"transformers: attention by {model.config._attn_implementation}")
             return sum(len(result.generated_tokens) for result in results)
 
         yield run

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -296,13 +297,23 @@ def test_adapters_and_the_base_model_answer_together_as_peft_does_alone(
     assert "no adapter named 'qv'" in complaint("adapters", "unload", "smol", "qv", *at)
 
 
-def test_an_adapter_that_is_loaded_again_may_differ_so_its_fingerprint_does(client, loras):
-    def fingerprint():
-        found = client.describe_model(client.load_adapter("smol", "new", str(loras["attention"])))
+def test_a_batch_reruns_only_the_rows_of_an_adapter_whose_files_changed(client, loras, tmp_path):
+    def reload_and_count_reused():
+        client.load_adapter("smol", "new", str(folder))
+        summary = client.run_batch(source, tmp_path / "out.jsonl")
         client.unload_adapter("smol", "new")
-        return found["fingerprint"]
+        return summary["reused"]
 
-    assert fingerprint() != fingerprint()
+    folder, source = shutil.copytree(loras["attention"], tmp_path / "lora"), tmp_path / "in.jsonl"
+    models = [{"model": "smol"}, {"model": "smol:new"}, {"model": "smol", "lora_name": "new"}]
+    bodies = [model | {"prompt": "1, 2,", "max_tokens": 1} for model in models]
+    rows = [
+        {"custom_id": str(n), "url": "/v1/completions", "body": b} for n, b in enumerate(bodies)
+    ]
+    source.write_text("\n".join(map(json.dumps, rows)))
+    assert [reload_and_count_reused(), reload_and_count_reused()] == [0, 3]
+    (folder / "adapter_model.safetensors").touch()
+    assert reload_and_count_reused() == 1
 
 
 def test_an_adapter_that_is_refused_is_not_listed(client, loras, tmp_path):
@@ -364,6 +375,7 @@ def test_a_lost_replica_takes_its_contexts_and_its_successor_has_the_adapters(si
     body = {"model": client.load_adapter("smol", "late", str(loras["attention"]))}
     body |= {"prompt": STORY, "max_tokens": 4, "temperature": 0}
     before = site.post("/v1/completions", body).json()["choices"]
+    fingerprints = [each["fingerprint"] for each in site.get("/v1/models").json()["data"]]
     context = client.create_context("smol")
     context.append(STORY)
     os.kill(client.describe_model("smol")["replicas"][0]["pid"], signal.SIGKILL)
@@ -371,3 +383,5 @@ def test_a_lost_replica_takes_its_contexts_and_its_successor_has_the_adapters(si
         context.append("more")
     assert site.post("/v1/completions", body).json()["choices"] == before
     assert site.get(f"/v1/contexts/{context.id}").status_code == 410
+    assert [each["fingerprint"] for each in site.get("/v1/models").json()["data"]] == fingerprints
+    assert len(set(fingerprints)) == 3

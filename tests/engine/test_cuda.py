@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.shapes import save_random_model
 from xinf.model.llm.transformers.device import measured_budget
 from xinf.model.memory import Grant
 
@@ -28,6 +29,20 @@ def test_the_gpu_tests_pass_in_tritons_interpreter():
         "pytest", "-q", "--confcutdir=tests/gpu", "tests/gpu", TRITON_INTERPRET="1"
     )
     assert " passed" in printed
+
+
+def test_the_engine_loads_without_the_servers_libraries(tmp_path):
+    folder = save_random_model("tiny", tmp_path)
+    absent = "PIL fastapi llguidance numba pydantic xoscar".split()
+    program = f"""
+import pathlib, sys
+sys.modules.update(dict.fromkeys({absent}))
+import benchmarks.gpu
+with benchmarks.gpu.xinf(pathlib.Path({str(folder)!r}), "cpu", "packed") as run:
+    print(run([([1, 2], 3)]))
+"""
+    run = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert run.stdout == "xinf: packed runner, portable kernels\n3\n", run.stderr
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper_within_their_shared_memory(tmp_path):

@@ -27,8 +27,8 @@ UNREACHABLE_SECONDS = 300  # for which a job waits for a server that it has lost
 _UNREACHABLE = "server_unreachable"
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 3.0
 _TRUST_SECONDS = 2  # for which a model is taken to be the one that it was
-# Not what a relaunch, a move or a restart changes. An adapter's entry has the last two.
-_IDENTITY = "fingerprint model_name model_engine model_format quantization parent adapters".split()
+# Not what a relaunch, a move, a restart or another adapter changes.
+_IDENTITY = "fingerprint model_name model_engine model_format quantization parent".split()
 
 T = TypeVar("T")
 
@@ -96,12 +96,13 @@ class Models:
         self._trusted_until[uid] = time.monotonic() + _TRUST_SECONDS
 
     async def _identity(self, uid: str) -> str:
-        facts = [description := await self._describe(uid)]
-        if parent := description.get("parent"):
-            facts.append(await self._describe(parent))
-        return digest(
-            [{name: each[name] for name in _IDENTITY if each.get(name)} for each in facts]
-        )
+        def facts(description: Json) -> Json:
+            return {name: description[name] for name in _IDENTITY if description.get(name)}
+
+        own = await self._describe(uid)
+        if not (parent := own.get("parent")):
+            return digest([facts(own)])
+        return digest([facts(own), own.get("adapters"), facts(await self._describe(parent))])
 
     async def _describe(self, uid: str) -> Json:
         description = await self._service.describe(uid)

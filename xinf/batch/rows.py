@@ -38,7 +38,9 @@ class Row:
 
     @property
     def model(self) -> str:
-        return str(self.body["model"])
+        """With its adapter, whichever way the row names that."""
+        model, adapter = str(self.body["model"]), self.body.get("lora_name")
+        return f"{model}:{adapter}" if adapter and not model.endswith(f":{adapter}") else model
 
     @property
     def id_field(self) -> str:

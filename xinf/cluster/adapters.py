@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from uuid import uuid4
 
 from xinf.cluster.deployment import Deployment
 from xinf.cluster.deployments import Deployments
@@ -60,10 +59,10 @@ class Adapters:
         if len(known) >= MAX_ADAPTERS:
             raise InvalidRequestError(f"A model can have {MAX_ADAPTERS} adapters. Unload one.")
 
-    def add(self, deployment: Deployment, name: str, path: str) -> None:
+    def add(self, deployment: Deployment, name: str, path: str, mark: str) -> None:
         self.check_new(deployment, name)
+        deployment.adapter_marks[name] = mark
         self._save(deployment, {**deployment.launch.adapters, name: path})
-        deployment.adapter_loads[name] = uuid4().hex  # its folder may hold other weights by now
 
     def remove(self, deployment: Deployment, name: str) -> None:
         known = dict(_changeable(deployment))
@@ -73,6 +72,7 @@ class Adapters:
                 code="adapter_not_found",
             )
         self._save(deployment, known)
+        deployment.adapter_marks.pop(name, None)
 
     def _save(self, deployment: Deployment, adapters: Mapping[str, str]) -> None:
         launch = deployment.launch

@@ -58,6 +58,7 @@ class Controller:
         self.surveyor = Surveyor(self.fleet, connect, self.record, self.next_pass, clock)
         self._ready_since: dict[str, float] = {}  # by group id
         self._serving: dict[str, Group] = {}  # by id: those that may have requests
+        self._loading: set[str] = set()  # replicas with adapters that this supervisor has started
         self._failed: set[str] = set()  # group ids, while any of their parts is reported
         self._preparing: dict[Deployment, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -149,6 +150,7 @@ class Controller:
                 self._serving[group.id] = group
             if group.stage == "ready":
                 owner.ready.append(group.head)
+                self._note_adapters(owner, group.head.status)
                 ready_since[group.id] = self._ready_since.get(group.id, now)
             elif group.id in self._failed or group.culprit:  # one crash, however many parts follow
                 failed.add(group.id)
@@ -166,6 +168,16 @@ class Controller:
                 deployment.restarts.forgive()  # a healthy replica went, through no fault of its own
         for owner, group, served_seconds in crashes:
             self._note_crash(owner, group, served_seconds, now)
+
+    def _note_adapters(self, owner: Deployment, replica: ReplicaStatus) -> None:
+        """A replica that has just loaded has read their files anew. An older one knows less."""
+        if replica.id in self._loading:
+            self._loading.remove(replica.id)
+            started_with, wanted = replica.assignment.launch.adapters, owner.launch.adapters
+            marks = {
+                n: m for n, m in replica.adapter_marks.items() if wanted.get(n) == started_with[n]
+            }
+            self.deployments.update(owner, adapter_marks=owner.adapter_marks | marks)
 
     def _note_crash(self, owner: Deployment, group: Group, served: float, now: float) -> None:
         placed, error = group.failure
@@ -223,6 +235,8 @@ class Controller:
     def _order_start(self, launch: Launch, spot: Spot) -> None:
         ids = [uuid4().hex for _ in spot.parts]
         hosts = [self.fleet.host_of(part.worker) for part in spot.parts]
+        if launch.adapters:
+            self._loading.add(ids[0])
         orders = {}
         for rank, part in enumerate(spot.parts):
             sizes = part.reserved_bytes, part.kv_bytes

@@ -29,6 +29,7 @@ class Deployment:
     info: ModelInfo | None = None  # once all of its replicas have been ready
     is_asleep: bool = False
     request: dict[str, Any] | None = None  # the launch's body, to compare a stack's entry with
+    adapter_marks: dict[str, str] = field(default_factory=dict)  # of their files when last read
 
     # The rest starts afresh with each supervisor.
     is_inherited: bool = False  # from an earlier supervisor
@@ -40,7 +41,6 @@ class Deployment:
     restarts: Restarts = field(default_factory=Restarts)
     refusal: XinfError | None = None  # why it has fewer replicas than it wants
     ending: XinfError | None = None  # why it was withdrawn
-    adapter_loads: dict[str, str] = field(default_factory=dict)  # by name: an id of the latest
     open_requests: int = 0
     last_used: float = 0.0
     wanted_since: float = 0.0  # when it was launched or woken
@@ -142,6 +142,7 @@ class Deployment:
             info=self.info,
             is_asleep=self.is_asleep,
             request=self.request,
+            adapter_marks=self.adapter_marks,
         ).model_dump_json()
 
     @classmethod
@@ -172,6 +173,7 @@ class Deployment:
             saved.info,
             saved.is_asleep,
             saved.request,
+            saved.adapter_marks,
             is_inherited=True,
             may_have_strays=not saved.is_asleep,
         )
@@ -197,3 +199,4 @@ class _Saved(BaseModel):
     info: ModelInfo | None
     is_asleep: bool
     request: dict[str, Any] | None = None
+    adapter_marks: dict[str, str] = {}

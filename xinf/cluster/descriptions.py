@@ -76,7 +76,7 @@ def describe_model(deployment: Deployment) -> ModelDescription:
 def describe_adapter(deployment: Deployment, name: str) -> ModelDescription:
     base = describe_model(deployment)
     own = {"id": f"{base.id}:{name}", "parent": base.id, "adapters": {name: base.adapters[name]}}
-    fingerprint = base.fingerprint + deployment.adapter_loads.get(name, "")
+    fingerprint = base.fingerprint + deployment.adapter_marks.get(name, "")
     return base.model_copy(update=own | {"fingerprint": fingerprint})
 
 
@@ -151,6 +151,9 @@ def describe_family(family: Family, is_builtin: bool) -> FamilySummary:
 def describe_offers(family: Family, reports: Collection[WorkerReport]) -> list[EngineOffer]:
     roster, name, offers = Roster(reports), family.model_name, []
     variants = dict.fromkeys((v.format, v.size, v.quantization) for v in family.variants)
+    if family.kind == "LLM":  # whose plain weights can also be rounded as they load
+        plain = [size for kind, size, how in variants if (kind, how) == ("pytorch", "none")]
+        variants |= dict.fromkeys(("pytorch", size, "int8") for size in plain)
     for model_format, size, quantization in variants:
         spec = ModelSpec(
             name, HubRepo(name), model_format, quantization, kind=family.kind, family=name
@@ -231,8 +234,8 @@ def _describe_replica(placed: Placed) -> ReplicaDescription:
     )
 
 
-def _layers(shard: Shard | None) -> tuple[int, int] | None:
-    return None if shard is None else (shard.start, shard.end)
+def _layers(shard: Shard | None) -> list[int] | None:
+    return None if shard is None else [shard.start, shard.end]
 
 
 def _progress(replica: ReplicaStatus) -> float:

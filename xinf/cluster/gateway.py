@@ -103,15 +103,13 @@ class Gateway:
         deployment, adapters = self.supervisor.launched(uid), self.supervisor.adapters
         adapters.check_new(deployment, name)
 
-        async def load() -> bool | None:
+        async def load() -> str | None:
             links = self._trusted_links(deployment).values()
-            for link in links:
-                await link.ask(lambda replica: replica.load_adapter(name, path))
-            return True if links else None
+            marks = [await link.ask(lambda r: r.load_adapter(name, path)) for link in links]
+            return next(iter(marks), None)
 
         try:
-            await self._in_use(deployment, load)
-            adapters.add(deployment, name, path)
+            adapters.add(deployment, name, path, await self._in_use(deployment, load))
         except XinfError:
             if name not in deployment.launch.adapters:
                 await self._unload(deployment, name)

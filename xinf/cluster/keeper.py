@@ -18,7 +18,7 @@ from xinf.cluster.state import Assignment, ReplicaStatus
 from xinf.cluster.transport import WORKER, connect
 from xinf.errors import LaunchError, UnavailableError, XinfError
 from xinf.model.download import fetch
-from xinf.model.fingerprint import fingerprint
+from xinf.model.fingerprint import adapter_mark, fingerprint
 from xinf.model.info import ModelInfo
 from xinf.model.memory import Grant
 from xinf.model.trust import check_variables
@@ -97,6 +97,7 @@ class Keeper:
         self._update(stage="loading")
         what_runs = launch.spec, folder, launch.backend.name, launch.options
         identity = await asyncio.to_thread(fingerprint, *what_runs)
+        marks = {n: await asyncio.to_thread(adapter_mark, at) for n, at in launch.adapters.items()}
         async with self._processes.spawn(self._log, launch.backend.preload, launch.envs) as process:
             self._update(pid=process.pid)
             address, replica = await self._processes.connect(process, assignment.replica_id)
@@ -105,7 +106,7 @@ class Keeper:
                 order = replace(order, next_stage=await _find_stage(*assignment.next_stage))
             info = replace(await _load(process, replica, order, wait), fingerprint=identity)
             self._replica = replica
-            self._update(stage="ready", address=address, info=info)
+            self._update(stage="ready", address=address, info=info, adapter_marks=marks)
             logger.info("%s is ready on %s: %s", launch.uid, info.device, info.summary)
             try:
                 await _watch(replica, wait)

@@ -19,6 +19,7 @@ from xinf.engine.engine import Engine, EngineStats
 from xinf.engine.pipeline import FirstStage, Hop, LaterStage, Send, Stage
 from xinf.engine.step import StepResult
 from xinf.errors import LaunchError, UnavailableError, XinfError
+from xinf.model.fingerprint import adapter_mark
 from xinf.model.info import ModelInfo
 from xinf.model.llm.backend import LLMBackend, TokenEngine
 from xinf.model.llm.contexts.operations import Operation, Outcome
@@ -178,8 +179,10 @@ class Replica:
     async def delete_context(self, context_id: str) -> None:
         self._model.contexts.delete(context_id)
 
-    async def load_adapter(self, name: str, path: str) -> None:
+    async def load_adapter(self, name: str, path: str) -> str:
+        """Returns its mark."""
         await self._model.adapters.load(name, path)
+        return await asyncio.to_thread(adapter_mark, path)
 
     async def unload_adapter(self, name: str) -> None:
         self._model.adapters.unload(name)

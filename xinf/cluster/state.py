@@ -124,6 +124,7 @@ class ReplicaStatus:
     address: str = ""  # once it is ready
     info: ModelInfo | None = None  # once it is ready
     error: XinfError | None = None  # once it has failed
+    adapter_marks: Mapping[str, str] = field(default_factory=dict)  # of those that it started with
 
     @property
     def id(self) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ _CAPACITY = frozenset(
     n_gpu_layers n_threads n_threads_batch n_ubatch num_threads tensor_parallel_size
     """.split()
 )
+_LEFT_OUT = _CAPACITY | {"adapters"}  # each of which has a mark of its own
 
 
 def fingerprint(spec: ModelSpec, path: Path, engine: str, options: Mapping[str, Any]) -> str:
@@ -28,15 +30,20 @@ def fingerprint(spec: ModelSpec, path: Path, engine: str, options: Mapping[str, 
     is_commit = isinstance(source, HubRepo) and source.hub == "huggingface"
     facts = {
         "files": path.as_posix().rpartition("/snapshots/")[2] if is_commit else _stamps(path),
-        "adapters": {
-            name: _stamps(Path(place).expanduser())
-            for name, place in (options.get("adapters") or {}).items()
-        },
         "engine": [engine, spec.format, spec.quantization],
-        "options": {name: value for name, value in options.items() if name not in _CAPACITY},
+        "options": {name: value for name, value in options.items() if name not in _LEFT_OUT},
         "template": [spec.chat_template, spec.enable_thinking, spec.context_length],
         "parsing": [spec.stop, sorted(spec.stop_token_ids), spec.reasoning_tags, spec.tool_parser],
     }
+    return _digest(facts)
+
+
+def adapter_mark(path: str) -> str:
+    """What an adapter adds to its model's fingerprint."""
+    return _digest(_stamps(Path(os.path.expanduser(path))))  # noqa: PTH111 - which never raises
+
+
+def _digest(facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 

@@ -250,7 +250,7 @@ class PlannedReplica(Reply):
     reserved_bytes: int  # with the KV cache
     kv_bytes: int
     rank: int = 0  # among the parts of a replica that spans workers
-    layers: tuple[int, int] | None = None  # of a stage: its first, and the one after its last
+    layers: list[int] | None = None  # of a stage: its first, and the one after its last
 
 
 class LaunchPlan(Launched):

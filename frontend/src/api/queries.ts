@@ -6,15 +6,10 @@ import { answer, api } from "./client";
 export const POLL_MS = 2000;
 
 /** A LoRA adapter is listed too, but it is a part of its `parent`. */
-function isAdapter(entry: object): boolean {
-  return "parent" in entry && entry.parent != null;
-}
-
 export function useModels() {
   return useQuery({
     queryKey: ["models"],
-    queryFn: async () =>
-      (await answer(api.GET("/v1/models"))).data.filter((each) => !isAdapter(each)),
+    queryFn: async () => (await answer(api.GET("/v1/models"))).data.filter((each) => !each.parent),
     refetchInterval: POLL_MS,
   });
 }

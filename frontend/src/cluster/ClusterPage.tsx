@@ -6,8 +6,8 @@ import { Empty } from "../ui/Empty";
 import { Loaded } from "../ui/Loaded";
 import { InlineMessage } from "../ui/Notice";
 import { Page } from "../ui/Page";
-import { plural, sentence } from "../words";
-import { DeviceMemory } from "./DeviceMemory";
+import { sentence } from "../words";
+import { DeviceMemory, processes } from "./DeviceMemory";
 
 export function ClusterPage() {
   return (
@@ -46,7 +46,7 @@ function WorkerCard({ worker, neighbours }: { worker: Worker; neighbours: Worker
         <h2>{worker.address}</h2>
         <span className="badge state good">live</span>
         <p className="muted">
-          {worker.host} · {plural(worker.replicas.length, "replica")}
+          {worker.host} · {processes(worker.replicas)}
         </p>
       </header>
       {worker.devices.map((device) => (

@@ -3,13 +3,24 @@ import { bytes, plural, sum } from "../words";
 
 const TINTS = 6; // in display.css
 
+/** As in "1 replica, 2 shards". */
+export function processes(replicas: Replica[]): string {
+  const shards = replicas.filter((each) => each.layers).length;
+  const whole = replicas.length - shards;
+  const counts = [
+    (whole > 0 || !shards) && plural(whole, "replica"),
+    shards > 0 && plural(shards, "shard"),
+  ];
+  return counts.filter(Boolean).join(", ");
+}
+
 export function DeviceMemory({ device, replicas }: { device: Device; replicas: Replica[] }) {
   const uids = [...new Set(replicas.map((each) => each.model_uid))].sort();
   const models = uids.map((uid, index) => {
     const own = replicas.filter((each) => each.model_uid === uid);
     // As placement counts it: what was promised, or what was taken if that is more.
     const held = own.map((r) => Math.max(r.reserved_bytes, r.used_bytes) / (r.gpus.length || 1));
-    const name = own.length > 1 ? `${uid} (${plural(own.length, "replica")})` : uid;
+    const name = own.length > 1 ? `${uid} (${processes(own)})` : uid;
     return { name, size: sum(held), tint: `tint-${index % TINTS}` };
   });
   const taken = device.total_bytes - device.available_bytes;

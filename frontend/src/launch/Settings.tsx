@@ -84,9 +84,14 @@ export function Settings({ draft, edit, isFamily, usualUid, blamed }: Props) {
             {select("download_hub", "Download from", Object.entries(HUBS))}
             {!isFamily && select("model_type", "Type", Object.entries(TYPE_NAMES))}
             {!isFamily &&
-              input("quantization", "Quantization", "Picks one of several GGUF files.", {
-                placeholder: "Automatic",
-              })}
+              input(
+                "quantization",
+                "Quantization",
+                "One of several GGUF files, or int8 on a CPU.",
+                {
+                  placeholder: "Automatic",
+                },
+              )}
           </div>
           <Field
             label="Engine options"

@@ -53,6 +53,7 @@ export function ModelCard({ model, samples, isAdmin, needsKey }: Props) {
           isAdmin && <Charts model={model} samples={samples} />
         )}
       </div>
+      <Adapters model={model} />
       <footer className="row">
         <a className="button" href={playgroundLink(uid)}>
           <Icon name="chat" /> Playground
@@ -99,10 +100,26 @@ function summary(model: Model): string {
     model.model_size_in_billions && parameters(model.model_size_in_billions),
     weightsName(model.model_format, model.quantization),
     model.model_type !== "audio" && `${count(model.context_length)} tokens`,
+    model.shards > 1 && plural(model.shards, "shard"),
     model.restarts > 0 && plural(model.restarts, "restart"),
   ]
     .filter(Boolean)
     .join(" · ");
+}
+
+function Adapters({ model }: { model: Model }) {
+  const ids = Object.keys(model.adapters).map((name) => `${model.id}:${name}`);
+  if (ids.length === 0) return null;
+  return (
+    <p className="row">
+      <span className="muted">Adapters</span>
+      {ids.map((id) => (
+        <a key={id} href={playgroundLink(id)}>
+          {id}
+        </a>
+      ))}
+    </p>
+  );
 }
 
 function Facts({ model }: { model: Model }) {

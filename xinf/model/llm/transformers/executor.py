@@ -1,6 +1,7 @@
 """Carries out the scheduler's steps: a runner makes logits, and samplers pick tokens."""
 
 import math
+import re
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
@@ -15,6 +16,7 @@ from xinf.model.llm.transformers.sampling import Sampler, forbid
 from xinf.model.llm.transformers.scores import predict, score
 
 _NOT_FINITE = "The model's logits were not finite."
+_NO_MEMORY = re.compile("out of memory|ALLOC_FAILED")  # as the driver and cuBLAS put it
 
 Outcome = Callable[[], StepResult]
 """Waits for the device."""
@@ -39,10 +41,13 @@ class ModelExecutor:
     def __call__(self, step: Step) -> StepResult | Future[StepResult]:
         try:
             outcome = self.launch(step)
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
+                raise
             failure = MemoryError(str(error))  # without the traceback, which holds its tensors
         else:
             return self._waiter.submit(outcome) if self._waiter else outcome()
+        torch.cuda.empty_cache()
         raise failure
 
     @torch.inference_mode()

@@ -101,10 +101,12 @@ class RunnerChooser:
             raise ValueError(f"this model cannot be packed: {reason}")
 
         self._check("packed runner", partial(self._small_runner, is_fused=False))
+        can_fuse = _attempt("fused step", self._check_fused)
+        torch.cuda.empty_cache()  # of the checks' widened weights, before the pool takes the room
         paged = PagedModel(self.model, self.kernels, self.family.windows)
         num_pages = self.count_pages(paged.bytes_per_token)
         paged.allocate(max(num_pages, parity.NUM_PAGES))
-        fused = _attempt("fused step", lambda: self._fused(paged))
+        fused = self._fuse(paged) if can_fuse else None
         graphed = None
         if self.kernels.is_asynchronous:
             graphed = _attempt("CUDA graphs", lambda: self._graphed(fused or paged, paged))
@@ -112,10 +114,14 @@ class RunnerChooser:
         runner = PackedRunner(graphed or fused or paged, paged.pages, self.model.device)
         return Choice(runner, name, num_pages, is_paged=True)
 
-    def _small_runner(self, is_fused: bool) -> Runner:
+    def _small_model(self) -> PagedModel:
         """With a pool of its own, since a check's KV is float32."""
         small = PagedModel(self.model, self.kernels, self.family.windows)
         small.allocate(max(parity.NUM_PAGES, self.probe.num_pages if self.probe else 0))
+        return small
+
+    def _small_runner(self, is_fused: bool) -> Runner:
+        small = self._small_model()
         forward = self._fuse(small) if is_fused else None
         return PackedRunner(forward or small, small.pages, self.model.device)
 
@@ -123,10 +129,12 @@ class RunnerChooser:
         max_rows = max(self.max_rows, parity.NUM_PAGES * PAGE_SIZE)
         return self.family.fuse(self.model, self.kernels, paged.pages, max_rows)
 
-    def _fused(self, paged: PagedModel) -> Forward | None:
-        if (forward := self._fuse(paged)) is not None:
-            self._check("fused step", partial(self._small_runner, is_fused=True))
-        return forward
+    def _check_fused(self) -> bool:
+        """False if the family has no fused step."""
+        if type(self.family).fuse is Family.fuse or self._fuse(self._small_model()) is None:
+            return False
+        self._check("fused step", partial(self._small_runner, is_fused=True))
+        return True
 
     def _graphed(self, forward: Forward, paged: PagedModel) -> Forward:
         """Checked at each launch, since they are captured anew."""

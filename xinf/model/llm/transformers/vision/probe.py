@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from math import prod
 from typing import Any
 
-import PIL.Image
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
@@ -35,6 +34,8 @@ class Probe:
     def __init__(self, model: Any, processor: Processor) -> None:
         self._model = model
         self._new_vision = partial(StockVision, processor, Encoder(model))
+        import PIL.Image
+
         noise = PIL.Image.frombytes("RGB", _SIZE, random.Random(0).randbytes(3 * prod(_SIZE)))
         vision = self._new_vision(context_length=2**31)
         for count in (2, 1):

@@ -1,16 +1,20 @@
 """The model's own processor, used on one image at a time."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
-import PIL.Image
 import transformers
 from torch import Tensor
 from transformers.processing_utils import MODALITY_TO_BASE_CLASS_MAPPING
 
 from xinf.errors import LaunchError
+
+if TYPE_CHECKING:  # a host that serves only text need not have it
+    import PIL.Image
 
 Inputs = dict[str, Any]
 """What a processor gives a model: `input_ids`, pixels and whatever describes them."""
@@ -42,7 +46,7 @@ class Processor:
         self._low = self._high | dict.fromkeys(known & _TILINGS, False)
         if options:
             try:
-                self.process(self.frame, [PIL.Image.new("RGB", (96, 64))], is_low=False)
+                self.process(self.frame, [_blank()], is_low=False)
             except Exception as error:
                 raise LaunchError(f"mm_processor_kwargs: {error}") from error
 
@@ -105,9 +109,17 @@ def moved(inputs: Inputs, model: Any) -> Inputs:
     return {name: move(x) if isinstance(x, Tensor) else x for name, x in inputs.items()}
 
 
+def _blank() -> PIL.Image.Image:
+    import PIL.Image
+
+    return PIL.Image.new("RGB", (96, 64))
+
+
 def _shrunk(image: PIL.Image.Image) -> PIL.Image.Image:
     scale = _LOW_DETAIL_SIDE / max(image.size)
     if scale >= 1:
         return image
     width, height = (max(round(side * scale), 1) for side in image.size)
-    return image.resize((width, height), PIL.Image.Resampling.BICUBIC, reducing_gap=3)
+    from PIL.Image import Resampling
+
+    return image.resize((width, height), Resampling.BICUBIC, reducing_gap=3)

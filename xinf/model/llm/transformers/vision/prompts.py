@@ -1,10 +1,11 @@
 """From a rendered chat and its images to tokens and spans."""
 
+from __future__ import annotations
+
 import hashlib
 import threading
 from collections.abc import Sequence
-
-import PIL.Image
+from typing import TYPE_CHECKING
 
 from xinf.engine.options import MAX_IMAGE_BYTES
 from xinf.engine.vision import Detail, ImageSpan
@@ -12,6 +13,9 @@ from xinf.errors import InvalidRequestError
 from xinf.model.llm.transformers.vision.encoder import Encoder
 from xinf.model.llm.transformers.vision.image import Image, ImageStore
 from xinf.model.llm.transformers.vision.processor import Processor
+
+if TYPE_CHECKING:  # a host that serves only text need not have it
+    import PIL.Image
 
 _FEWER = 'Send fewer or smaller images, or ask for "detail": "low".'
 

@@ -72,6 +72,7 @@ class GraphedForward:
     ) -> None:
         """`incoming` is a row like those that a later stage gets."""
         self._forward = forward
+        self._outputs: list[Tensor] = []  # of the largest batch. All graphs write to them
         self._graphs: dict[int, tuple[StaticBatch, Replay]] = {}
         # Graphs reuse each other's memory only if they have the same pool and the same stream.
         shared = (
@@ -79,7 +80,7 @@ class GraphedForward:
         )
         for size in reversed(batch_sizes(max_seqs)):  # the largest first
             batch = StaticBatch(size, max_pages, device, incoming, reads_all=True)
-            run = partial(forward, batch)
+            run = partial(self._run, batch)
             self._graphs[size] = batch, _capture(run, *shared) if shared else run
         self._takes_incoming = incoming is not None
 
@@ -94,6 +95,12 @@ class GraphedForward:
         logits, hidden = replay()
         assert hidden is not None
         return Readout(logits[: batch.num_rows].clone(), hidden[: batch.num_rows].clone())
+
+    def _run(self, batch: StaticBatch) -> Readout:
+        parts = [x for x in self._forward(batch) if x is not None]
+        self._outputs = self._outputs or [torch.empty_like(x) for x in parts]
+        pairs = zip(self._outputs, parts, strict=True)
+        return Readout(*(output[: batch.num_rows].copy_(x) for output, x in pairs))
 
 
 def batch_sizes(max_seqs: int) -> list[int]:

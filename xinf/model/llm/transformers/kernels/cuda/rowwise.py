@@ -71,6 +71,7 @@ def _add_and_norm(hidden, addend, weight, out, epsilon, WIDTH: tl.constexpr, TIL
     x = tl.load(hidden + at, is_real, 0).to(tl.float32)
     if addend is not None:
         x += tl.load(addend + at, is_real, 0).to(tl.float32)
+        tl.debug_barrier()  # on a narrow row several warps load each value
         tl.store(hidden + at, x, is_real)
     normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
     tl.store(out + at, normed * tl.load(weight + column, is_real, 0).to(tl.float32), is_real)
@@ -96,6 +97,7 @@ def _rotate(
         b *= scale * tl.load(weight + WIDTH + column, in_half, 0).to(tl.float32)
     cos = tl.load(cosines + row * 2 * WIDTH + column, in_half, 0).to(tl.float32)
     sin = tl.load(sines + row * 2 * WIDTH + column, in_half, 0).to(tl.float32)
+    tl.debug_barrier()
     tl.store(at, a * cos - b * sin, is_real)
     tl.store(at + WIDTH, b * cos + a * sin, is_real)
 
