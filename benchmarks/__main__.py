@@ -19,12 +19,14 @@ from benchmarks.perplexity import measure_perplexity
 from benchmarks.report import growth_report, report
 from benchmarks.servers import SERVERS, Setup, Xinf
 from benchmarks.shards import measure_shards
+from benchmarks.speculation import measure_speculation
 from benchmarks.weights import RANDOM_1B, SMOL
 
 Figures = Iterator[tuple[Metric, float]]
 
 FEATURES: dict[str, Callable[[Xinf], Figures]] = {
     "perplexity": measure_perplexity,
+    "speculation": measure_speculation,
     "growth": measure_growth,
     "cluster": measure_cluster,
     "contexts": measure_contexts,

@@ -105,6 +105,10 @@ def _environment(name: str, *requirements: str) -> Path:
             [uv, "pip", "install", "--quiet", f"--python={folder}", *sources, *requirements],
             check=True,
         )
+        # PyPI's build of it fails to import beside the CPU build of torch.
+        subprocess.run(
+            [uv, "pip", "uninstall", "--quiet", f"--python={folder}", "torchvision"], check=True
+        )
         (folder / "complete").touch()
     return folder
 

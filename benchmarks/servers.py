@@ -88,11 +88,6 @@ class XinfInt8(Xinf):
         return [*super().model_and_flags(), "--quantization", "int8"]
 
 
-class XinfSpeculating(Xinf):
-    def model_and_flags(self) -> list[str]:
-        return [*super().model_and_flags(), "--speculative-tokens", "8"]
-
-
 class LlamaCpp(Server):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -139,13 +134,11 @@ SERVERS: dict[str, type[Server]] = {
     "llama.cpp": LlamaCpp,
     "xinf-int8": XinfInt8,
     "llama.cpp-q8_0": LlamaCppQ8,
-    "xinf-speculating": XinfSpeculating,
     "xinf+llama.cpp": LlamaCppThroughXinf,
 }
 RATIOS = (
     ("xinf", "llama.cpp"),
     ("xinf-int8", "llama.cpp-q8_0"),
-    ("xinf-speculating", "xinf"),
     ("xinf+llama.cpp", "llama.cpp"),
     ("xinf", "vLLM"),
     ("xinf", "Xinference"),

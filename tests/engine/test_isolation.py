@@ -68,7 +68,7 @@ def test_the_engine_carries_on_after_a_step_fails(tiny_llama, monkeypatch):
 
     def fail_once(*_):
         monkeypatch.undo()
-        raise MemoryError("no room")
+        raise RuntimeError("no room")
 
     monkeypatch.setattr(PackedRunner, "__call__", fail_once)
     outputs = generate(engine, [first, again := replace(first, id="again")])

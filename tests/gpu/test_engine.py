@@ -30,13 +30,14 @@ FUSED = "packed runner, fused step, CUDA graphs, Triton kernels"
 
 
 def few_requests(sampling=GREEDY):
-    """Three run together, so a graph is padded. The interpreter takes 0.1 s for each token."""
+    """The interpreter takes 0.1 s for each token. Three run together, so a graph is padded."""
     requests = random_requests(VOCAB_SIZE, sampling)
-    return (
-        [replace(each, max_tokens=4 + n) for n, each in enumerate(requests[:3])]
-        if IS_INTERPRETED
-        else requests
-    )
+    if not IS_INTERPRETED:
+        return requests
+    shapes = zip(requests, (30, 1, 12), (4, 5, 6), strict=False)
+    return [
+        replace(each, prompt=each.prompt[:length], max_tokens=new) for each, length, new in shapes
+    ]
 
 
 @pytest.mark.parametrize(
