@@ -56,7 +56,7 @@ def test_a_dry_run_names_the_engine_and_why(served):
 
 def test_engine_lists_the_variants_that_match(served):
     flags = ("-n", "smollm2-instruct", "-en", "transformers", "-f", "pytorch")
-    _, row = output("engine", *flags, "-s", "0.135").splitlines()
-    assert row.split() == ["Transformers", "pytorch", "0_135", "none"]
+    _, *rows = map(str.split, output("engine", *flags, "-s", "0.135").splitlines())
+    assert rows == [["Transformers", "pytorch", "0_135", each] for each in ("none", "int8")]
     assert "No variant" in complaint("engine", *flags, "-s", "7")
     assert "Transformers" in complaint("engine", "smollm2-instruct", "-en", "mlx")

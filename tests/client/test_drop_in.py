@@ -178,7 +178,7 @@ def test_a_family_is_registered_offered_and_unregistered(client):
                 "model_name": "house-model",
                 "model_format": "pytorch",
                 "model_size_in_billions": "0_135",
-                "quantizations": ["none"],
+                "quantizations": ["none", "int8"],
             }
         ]
         assert isinstance(offers["llama.cpp"], str)  # why not: the family has no GGUF

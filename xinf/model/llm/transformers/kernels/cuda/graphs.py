@@ -71,14 +71,14 @@ class GraphedForward:
         incoming: Tensor | None,
     ) -> None:
         """`incoming` is a row like those that a later stage gets."""
-        self._forward = forward
+        self._forward, self._sizes = forward, batch_sizes(max_seqs)
         self._outputs: list[Tensor] = []  # of the largest batch. All graphs write to them
         self._graphs: dict[int, tuple[StaticBatch, Replay]] = {}
         # Graphs reuse each other's memory only if they have the same pool and the same stream.
         shared = (
             (torch.cuda.graph_pool_handle(), torch.cuda.Stream()) if device.type == "cuda" else ()
         )
-        for size in reversed(batch_sizes(max_seqs)):  # the largest first
+        for size in reversed(self._sizes):  # the largest first
             batch = StaticBatch(size, max_pages, device, incoming, reads_all=True)
             run = partial(self._run, batch)
             self._graphs[size] = batch, _capture(run, *shared) if shared else run
@@ -98,7 +98,7 @@ class GraphedForward:
 
     def _run(self, batch: StaticBatch) -> Readout:
         parts = [x for x in self._forward(batch) if x is not None]
-        self._outputs = self._outputs or [torch.empty_like(x) for x in parts]
+        self._outputs = self._outputs or [x.new_empty(max(self._sizes), x.shape[1]) for x in parts]
         pairs = zip(self._outputs, parts, strict=True)
         return Readout(*(output[: batch.num_rows].copy_(x) for output, x in pairs))
 
