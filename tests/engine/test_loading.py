@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, T5Config
 
 from tests.engine.driving import GREEDY, generate, load, random_requests, stock_greedy, tokens_of
 from tests.engine.tiny_models import FAMILIES, PACKED, PADDED, VOCAB_SIZE, save_tiny_model
+from tests.servers import wait_until
 from xinf.engine.request import Request
 from xinf.errors import LaunchError
 from xinf.model.llm.transformers import family, padded, parity
@@ -53,6 +54,20 @@ def test_a_familys_wrong_merge_is_caught_and_it_runs_alone(tmp_path, monkeypatch
     engine = load(save_tiny_model("bloom", tmp_path))
     assert engine.info.summary.startswith("padded runner, batches of one")
     assert_serves_right(engine, tmp_path)
+
+
+def test_loading_leaves_none_of_its_helper_threads(tmp_path):
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    folder, usual = save_tiny_model("llama", tmp_path), torch.get_num_threads()
+    load(folder, device="cpu")  # which may start other threads for good
+    try:
+        before, engine = threads(), load(folder, device="cpu", num_threads=5)
+        wait_until(lambda: threads() <= before, "OpenMP's threads have ended", timeout=30)
+        assert_serves_right(engine, folder)
+    finally:
+        torch.set_num_threads(usual)
 
 
 def test_checks_run_again_only_when_the_weights_change(tmp_path, monkeypatch):

@@ -1,9 +1,10 @@
 """Picks the device, and says what it has to offer."""
 
+import ctypes
 import os
 import platform
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from xinf.model.memory import Grant
 _CGROUP = Path("/sys/fs/cgroup")
 _CONTEXT_BYTES = 512 * 2**20  # of the driver and its libraries, which torch does not count
 _GRAPH_BYTES = 256 * 2**20
+_OMP_PAUSE_SOFT = 1
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -66,6 +68,16 @@ def measured_budget(grant: Grant | None, total: int, reachable: int, peak: int) 
     in_share = int(grant.memory_share * total) - _CONTEXT_BYTES - peak - _GRAPH_BYTES
     # Placement only estimated the rest. Unless the device is full, it still gets the KV it planned.
     return min(spare, max(in_share, grant.kv_bytes))
+
+
+def dismiss_threads() -> None:
+    """End the OpenMP threads that have helped this one.
+
+    While it has more threads than cores, even idle ones, GNU OpenMP lets the step's helpers sleep
+    between operations instead of spinning, and waking them slows each step.
+    """
+    with suppress(AttributeError, OSError):  # torch may have been built without OpenMP 5
+        ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def default_threads() -> int:

@@ -73,6 +73,7 @@ def _loading(options: EngineOptions) -> Iterator[None]:
         raise
     except Exception as error:
         raise LaunchError(f"The model could not be loaded: {error}") from error
+    devices.dismiss_threads()
 
 
 def _packed(options: EngineOptions) -> EngineOptions:
