@@ -66,7 +66,7 @@ INFERENCE = {
     "POST /v1/files",
     "POST /v1/models/{uid:path}/requests/{request_id:path}/abort",
 }
-ROUTES = [f"{m} {route.path}" for r in ROUTERS for route in r.routes for m in route.methods]
+ROUTES = [f"{m} {route.path}" for r in ROUTERS for route in r.routes for m in sorted(route.methods)]
 IN_WORDS = {  # Anthropic's errors have no code
     "needs an API key": "missing_api_key",
     "unknown or revoked": "invalid_api_key",
