@@ -1,7 +1,7 @@
 import os
 from dataclasses import replace
 
-from xinf.model.fingerprint import fingerprint
+from xinf.model.fingerprint import adapter_mark, fingerprint
 from xinf.model.spec import HubRepo, ModelSpec
 
 
@@ -34,10 +34,15 @@ def test_what_changes_answers_counts_and_what_changes_capacity_does_not(tmp_path
     thinking = replace(ModelSpec("model", model), enable_thinking=True)
     assert fingerprint(thinking, model, "Transformers", {}) != of_folder(model)
 
-    adapters = {"a": str(save(tmp_path / "lora" / "adapter_model.safetensors", 1))}
-    before = of_folder(model, adapters=adapters)
+
+def test_an_adapters_mark_follows_its_weights_and_leaves_the_model_alone(tmp_path):
+    model = save(tmp_path / "model" / "model.safetensors", 1)
+    adapter = str(save(tmp_path / "lora" / "adapter_model.safetensors", 1))
+    before = adapter_mark(adapter)
+    assert adapter_mark(adapter) == before
     save(tmp_path / "lora" / "adapter_model.safetensors", 2)
-    assert of_folder(model, adapters=adapters) != before
+    assert adapter_mark(adapter) != before
+    assert of_folder(model, adapters={"a": adapter}) == of_folder(model)
 
 
 def test_a_hubs_model_goes_by_its_commit_on_any_host(tmp_path):
