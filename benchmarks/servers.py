@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,10 +37,10 @@ class Server(ABC):
     help_command: tuple[str, ...] = ()
     health_route = "/health"
     precision = "f16"  # of a GGUF, if it reads one
+    variables: Mapping[str, str] = {}
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.variables: dict[str, str] = {}
         self.checkpoint = checkpoint(setup.model)
 
     @abstractmethod
@@ -54,7 +54,7 @@ class Server(ABC):
     def start(self, home: Path) -> Iterator[Running]:
         port = free_port()
         url = f"http://127.0.0.1:{port}"
-        env = os.environ | self.variables | {"XINF_HOME": str(home)}
+        env = {**os.environ, **self.variables, "XINF_HOME": str(home)}
         with serving(self.command(port), env, url, self.health_route) as processes:
             self.load(url)
             yield Running(url, processes)

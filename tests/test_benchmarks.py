@@ -2,6 +2,7 @@ import sys
 
 import psutil
 
+from benchmarks import embeddings
 from benchmarks.measurements import Metric
 from benchmarks.processes import serving
 from benchmarks.report import report
@@ -36,3 +37,10 @@ def test_a_measured_server_is_counted_and_stopped_with_all_its_processes(tmp_pat
         assert tree.memory_bytes() > 10e6
         assert tree.cpu_seconds() > 0
     assert not [member for member in members if psutil.pid_exists(member.pid)]
+
+
+def test_the_embedding_benchmark_runs_against_a_real_server(monkeypatch):
+    monkeypatch.setattr(embeddings, "WARM_UP", 4)
+    figures = {metric.name: value for metric, value in embeddings.measure_served(requests=8)}
+    assert figures[embeddings.RATE.name] > 0
+    assert figures["PSS after 8 requests"] > 100
