@@ -1,7 +1,9 @@
 import os
+import re
 import subprocess
 import sys
 
+import numba
 import pytest
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from torch.nn import functional
 from xinf.engine.options import PAGE_SIZE
 from xinf.engine.step import Chunk
 from xinf.model.llm.transformers.kernels.cpu.kernels import CpuKernels
+from xinf.model.llm.transformers.kernels.cpu.tile import TILE_ROWS, multiply_tile
 from xinf.model.llm.transformers.kernels.paging import PackedBatch, Scoring
 from xinf.model.llm.transformers.kernels.reference import Kernels, attend_gathered
 
@@ -125,6 +128,15 @@ def test_tuned_attention_gives_the_same_bits_however_a_prompt_is_chunked(name):
     whole = attend_in_chunks(CpuKernels(), SCORINGS[name], [LENGTH])
     for sizes in ([1] * LENGTH, [7, 93] * 12):
         assert torch.equal(attend_in_chunks(CpuKernels(), SCORINGS[name], sizes), whole)
+
+
+def test_a_tile_is_not_unrolled_since_its_sums_would_spill_from_the_registers():
+    @numba.cfunc("void(CPointer(float32), CPointer(float32), CPointer(float32), int64, int64)")
+    def product(a, panel, out, rows, n):
+        multiply_tile(a, n, panel, n, out, n, rows, n, False, panel, n, out)
+
+    multiply_adds = re.findall(r"call .*@llvm\.fmuladd", product.inspect_llvm())
+    assert len(multiply_adds) == sum(2 * rows for rows in range(1, TILE_ROWS + 1))
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="covered above")

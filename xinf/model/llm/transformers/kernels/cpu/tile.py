@@ -100,6 +100,8 @@ def _emit_loop(builder: Any, storage: Any, rows: int, args: Any) -> None:
             spread = _spread(builder, builder.gep(a_row, [loop.index]), vector)
             for total, half in zip(row_sums, columns, strict=True):
                 builder.store(multiply_add(builder, spread, half, builder.load(total)), total)
+        body = builder.block
+    _forbid_unrolling(body.terminator)
 
     results: list[tuple[Any, Any]] = []
     for row, (a_row, row_sums) in enumerate(zip(a_rows, sums, strict=True)):
@@ -115,6 +117,15 @@ def _emit_loop(builder: Any, storage: Any, rows: int, args: Any) -> None:
         with replacing:
             for target, total in results:
                 builder.store(total, target, align=4)
+
+
+def _forbid_unrolling(back_edge: Any) -> None:
+    """LLVM starts an unrolled loop's loads so early that the sums no longer fit the registers."""
+    module = back_edge.module
+    hint = module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = ir.MDValue(module, [], str(len(module.metadata)))
+    loop.operands = loop, hint  # LLVM knows a loop's metadata by its reference to itself
+    back_edge.set_metadata("llvm.loop", loop)
 
 
 def _spread(builder: Any, pointer: Any, vector: Any) -> Any:
