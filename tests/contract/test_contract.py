@@ -180,6 +180,14 @@ def test_a_seed_repeats_a_sample_and_choices_differ(model, engine):
     assert len({*first, *sample(8)}) == 4
 
 
+def test_a_seed_repeats_a_sample_once_the_prompt_is_cached(model, engine):
+    needs(engine, "seed")
+    for seed in range(3):
+        prompt = f"{seed} is a number. Tell a long story about the sea and a ship. Once"
+        first, again = (model.text(prompt, temperature=1.5, seed=seed) for _ in range(2))
+        assert first == again
+
+
 def test_n_gives_each_choice_and_counts_the_prompt_once(model):
     reply = model.complete(n=3, max_tokens=2)
     assert [(c.index, c.text) for c in reply.choices] == [(index, " five,") for index in range(3)]

@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -84,6 +85,36 @@ def test_an_adapter_changes_only_the_requests_that_name_it(engine):
         for name in (None, "noise", None)
     ]
     assert texts[0] == texts[2] == " five," != texts[1]
+
+
+@pytest.mark.parametrize(
+    ("sampling", "second"),
+    [
+        (SamplingParams(seed=1), "b"),
+        (SamplingParams(), "a/1"),
+        (SamplingParams(temperature=0, seed=1), "a/1"),
+    ],
+    ids=["seeded", "unseeded", "greedy"],
+)
+def test_only_seeded_choices_take_turns_and_they_hold_up_no_other_call(engine, sampling, second):
+    started = []
+
+    async def run():
+        batches = asyncio.Queue()
+        engine.start(batches.put_nowait)
+        for request_id in ("a/0", "a/1", "b"):
+            engine.submit(Request(request_id, (100,), sampling, 2, call_id=request_id[0]))
+        while engine.stats().running:
+            await batches.get()
+
+    async def spy(child, request, report, generate=engine.dialect.generate):
+        started.append(request.id)
+        await generate(child, request, report)
+
+    with mock.patch.object(engine.dialect, "generate", spy):
+        asyncio.run(run())
+    assert started[:2] == ["a/0", second]
+    assert set(started) == {"a/0", "a/1", "b"}
 
 
 def test_an_abort_reaches_the_engine(engine):

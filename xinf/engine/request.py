@@ -88,6 +88,7 @@ class Request:
     prompt_logprobs: int | None = None  # the same for the prompt
     constraint: Constraint | None = None
     adapter: str | None = None  # the name of a LoRA adapter
+    call_id: str | None = None  # the same for all the choices of one API call
     shares_prompt: bool = False  # a hint: it is one of several in a row with this prompt
     images: tuple[ImageSpan, ...] = ()  # in the order of the prompt
 

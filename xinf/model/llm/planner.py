@@ -89,6 +89,7 @@ class Planner:
             logprobs=asked.logprobs,
             prompt_logprobs=asked.logprobs if asked.echo else None,
             adapter=asked.adapter,
+            call_id=asked.id,
             shares_prompt=asked.n > 1,
             images=prompt.images,
         )

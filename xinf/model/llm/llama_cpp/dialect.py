@@ -29,6 +29,9 @@ class LlamaCppDialect(Dialect):
         self.vocabulary = vocabulary
         self._speller = Speller(vocabulary.visible)
 
+    def takes_turns(self, request: Request) -> bool:
+        return _is_seeded(request.sampling)
+
     def body(self, request: Request) -> Mapping[str, Any]:
         if request.prompt_logprobs is not None:
             raise refusal(NAME, "echo", "cannot give the logprobs of a prompt's tokens")
@@ -36,6 +39,7 @@ class LlamaCppDialect(Dialect):
         body |= {
             "prompt": request.prompt,
             "n_predict": request.max_tokens,
+            "cache_prompt": not _is_seeded(request.sampling),
             "stream": True,
             "return_tokens": True,
             "return_progress": True,  # or a long prompt would look like a hang
@@ -153,6 +157,15 @@ class _Stream:
                     constraint.accept(token_id)
         except Exception as error:
             raise EngineError(f"it did not keep to the grammar of {constraint.param}") from error
+
+
+def _is_seeded(sampling: SamplingParams) -> bool:
+    """Such a sample repeats only if its tokens are batched as they were before.
+
+    Another batch moves the logits by about 0.01. llama.cpp draws one point on the cumulative
+    distribution, so in a flat tail that is enough to land on another token.
+    """
+    return sampling.seed is not None and sampling.temperature >= _GREEDY_BELOW
 
 
 def _sampling(sampling: SamplingParams) -> dict[str, Any]:

@@ -38,6 +38,10 @@ class Dialect(ABC):
     def route_for(self, request: Request) -> str:
         return self.route
 
+    def takes_turns(self, request: Request) -> bool:
+        """Whether it must not run beside the other choices of its call."""
+        return False
+
     @abstractmethod
     def body(self, request: Request) -> Mapping[str, Any]:
         """The JSON to post, or a `refusal`. `max_tokens` is set, and fits in the context.

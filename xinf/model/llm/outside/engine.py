@@ -98,11 +98,17 @@ class OutsideEngine:
 
     def _admit(self) -> None:
         """After the child's death nothing is admitted: what waits can move to another replica."""
-        while self._waiting and len(self._running) < self._max_running:
-            if self.child.has_ended:
+        for request_id, answer in list(self._waiting.items()):
+            if len(self._running) == self._max_running or self.child.has_ended:
                 return
-            answer = self._waiting.pop(next(iter(self._waiting)))
-            self._running[answer.request.id] = answer, asyncio.create_task(self._serve(answer))
+            if not self._awaits_its_turn(answer.request):
+                del self._waiting[request_id]
+                self._running[request_id] = answer, asyncio.create_task(self._serve(answer))
+
+    def _awaits_its_turn(self, request: Request) -> bool:
+        if request.call_id is None or not self.dialect.takes_turns(request):
+            return False
+        return any(other.request.call_id == request.call_id for other, _ in self._running.values())
 
     async def _serve(self, answer: Answer) -> None:
         self._finish(answer, *await self._generate(answer, self._note_news))
