@@ -30,7 +30,7 @@ run: .venv/has-xinf
 	@exec $(BIN)/xinf run "$$MODEL" "$$PROMPT" --max-tokens 128 --keep-serving $(PORT)
 
 test: lint check-frontend .venv/triton
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-gpu:
 	$(PYTHON) -m pytest --config-file /dev/null --rootdir . --confcutdir tests/gpu tests/gpu $(ARGS)

@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 
@@ -7,6 +8,13 @@ from tests.servers import SMOL, Server
 # Threads would spin against the other test processes. Tests of threading ask for their own.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Files with more tests go first. One has few and takes minutes, so it would end alone."""
+    sizes = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.name != "test_cuda.py", -sizes[item.path]))
 
 
 @pytest.fixture(scope="session")
