@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from xinf.cluster.link import MAX_UNREAD, Generation, ReplicaLink
-from xinf.cluster.outbox import Outbox
+from xinf.cluster.outbox import Batch, Outbox
 from xinf.engine.request import SamplingParams
 from xinf.errors import UnavailableError, XinfError
 from xinf.model.llm.deltas import Delta, ScoredToken, Scores, Text
@@ -127,3 +127,33 @@ async def test_a_task_that_is_aborted_before_it_is_sent_ends():
         await ReplicaLink(Wire()).admit(generation)
     await aborting
     assert (await generation.wait()).reason == "abort"
+
+
+@pytest.mark.parametrize("next_event", ["loss", "text"])
+async def test_a_failed_admission_leaves_the_request_to_its_caller_alone(next_event):
+    """The caller offers it elsewhere. Moving it too, or keeping its text, would double the text."""
+    moved = []
+
+    async def move(generation):
+        moved.append(generation)
+
+    class Dying(Wire):
+        async def submit(self, caller, request):
+            loop = asyncio.get_running_loop()  # what it calls comes before `admit` resumes
+            if next_event == "loss":
+                loop.call_soon(link.fail, UnavailableError("The replica is lost."))
+            else:
+                loop.call_soon(link._deliver, Batch(1, {request.id: said("one")}, {}))
+            raise UnavailableError("The replica has crashed.")
+
+    link = ReplicaLink(Dying())
+    generation = Generation(GenerationRequest("a", ("Hi",), SamplingParams()), move=move)
+    with pytest.raises(UnavailableError):
+        await link.admit(generation)
+
+    wire = Wire()
+    await ReplicaLink(wire).admit(generation)
+    wire.outbox.write(generation.request.id, said("one"))
+    wire.outbox.end(generation.request.id, Ending("stop"))
+    assert [delta async for deltas in generation for delta in deltas] == said("one")
+    assert (moved, link.load) == ([], 0)

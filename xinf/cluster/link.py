@@ -202,6 +202,9 @@ class ReplicaLink:
         waiting = self._admissions.pop(request_id, None)
         if waiting is None or waiting.done():
             return False
+        # Now, and not when `admit` resumes: until then it could be moved, or be given text.
+        if verdict is not None and (generation := self._generations.get(request_id)):
+            self.drop(generation)
         waiting.set_result(verdict)
         return True
 
