@@ -8,7 +8,7 @@ BIN := .venv/bin
 NPM := npm --prefix frontend --silent
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: help run test test-gpu test-engines lint format frontend check-frontend bench bench-gpu clean
+.PHONY: help run test pytest test-gpu test-engines lint format frontend check-frontend bench bench-gpu clean
 
 help:
 	@echo 'make run           serve a model and show a reply (MODEL=, PROMPT=, PORT=)'
@@ -29,7 +29,9 @@ run: .venv/has-xinf
 	@printf '\n> %s\n' "$$PROMPT"
 	@exec $(BIN)/xinf run "$$MODEL" "$$PROMPT" --max-tokens 128 --keep-serving $(PORT)
 
-test: lint check-frontend .venv/triton
+test: lint check-frontend pytest
+
+pytest: .venv/has-test-tools .venv/triton
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-gpu:

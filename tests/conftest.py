@@ -12,9 +12,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Files with more tests go first. One has few and takes minutes, so it would end alone."""
+    """So that the processes end together: the longest test first, and the quickest files last."""
     sizes = Counter(item.path for item in items)
-    items.sort(key=lambda item: (item.path.name != "test_cuda.py", -sizes[item.path]))
+
+    def place(item):
+        is_quick = item.nodeid.startswith("tests/model/")
+        return item.path.name != "test_cuda.py", is_quick, -sizes[item.path]
+
+    items.sort(key=place)
 
 
 @pytest.fixture(scope="session")

@@ -175,7 +175,7 @@ class Traffic:
             except self._tolerated:
                 outcome = None
             if isinstance(outcome, str):
-                assert outcome == ANSWER
+                assert outcome == ANSWER, outcome
                 self._answers[stream] += 1
             elif outcome is not None:
                 assert outcome["type"] == "unavailable_error", outcome
