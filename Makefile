@@ -3,16 +3,18 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT = In two sentences, why is the sky blue?
 PORT = 9997
 ENGINES = vLLM,SGLang
+MARKS = not slow
 
 BIN := .venv/bin
 NPM := npm --prefix frontend --silent
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: help run test pytest test-gpu test-engines lint format frontend check-frontend bench bench-gpu clean
+.PHONY: help run test pytest test-all test-gpu test-engines lint format frontend check-frontend bench bench-gpu clean
 
 help:
 	@echo 'make run           serve a model and show a reply (MODEL=, PROMPT=, PORT=)'
 	@echo 'make test          lint, check the console, then run the tests (ARGS= goes to pytest)'
+	@echo 'make test-all      the same, with the slow tests too'
 	@echo 'make test-gpu      test the engine on a GPU, with the torch and transformers of PYTHON='
 	@echo 'make test-engines  install vLLM and SGLang for the CPU, and test them (ENGINES=, ARGS=)'
 	@echo 'make lint          ruff, mypy and the import rules'
@@ -32,7 +34,10 @@ run: .venv/has-xinf
 test: lint check-frontend pytest
 
 pytest: .venv/has-test-tools .venv/triton
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m '$(MARKS)' $(ARGS)
+
+test-all: MARKS =
+test-all: test
 
 test-gpu:
 	$(PYTHON) -m pytest --config-file /dev/null --rootdir . --confcutdir tests/gpu tests/gpu $(ARGS)

@@ -39,6 +39,7 @@ def test_the_wheel_holds_every_file_of_the_package(wheel):
         assert {name for name in archive.namelist() if name.startswith("xinf/")} == expected
 
 
+@pytest.mark.slow
 def test_the_installed_wheel_launches_a_catalog_model_and_answers(wheel, tmp_path):
     prefix = tmp_path / "venv"
     venv.create(prefix, symlinks=True)

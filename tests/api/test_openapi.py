@@ -66,6 +66,7 @@ def fuzz(server, folder, *options):
     assert run.returncode == 0, run.stdout + run.stderr
 
 
+@pytest.mark.slow
 def test_no_made_up_request_gets_a_500(sealed, tmp_path):
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
     inference = "^/v1/(chat|completions|responses|messages|tokenize|detokenize)"

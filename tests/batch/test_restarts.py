@@ -161,6 +161,7 @@ def test_kill_9_of_the_server_recomputes_no_journalled_row(site, as_key, source,
     assert not any(sdk.api_key.encode() in path.read_bytes() for path in stored)
 
 
+@pytest.mark.slow
 def test_other_weights_under_the_same_uid_reuse_nothing(site, as_key, source, out):
     sdk = as_key("switcher")
     with RESTfulClient(site.url, sdk.api_key) as client:

@@ -101,6 +101,7 @@ def test_an_entry_that_cannot_be_placed_costs_no_running_model(site):
     assert site.pids() == before
 
 
+@pytest.mark.slow
 def test_a_relaunch_that_fails_to_load_puts_the_old_launch_back(site):
     site.write(a=SMALL.replace("tiny", "damaged"))
     result = xinf(*site.command())

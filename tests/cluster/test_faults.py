@@ -76,7 +76,11 @@ def frozen(daemon):
 
 
 @pytest.mark.parametrize(
-    ("sent", "cause"), [(signal.SIGKILL, "killed (signal 9)"), (signal.SIGSTOP, "froze")]
+    ("sent", "cause"),
+    [
+        (signal.SIGKILL, "killed (signal 9)"),
+        pytest.param(signal.SIGSTOP, "froze", marks=pytest.mark.slow),
+    ],
 )
 def test_a_lost_replica_fails_a_launch_with_its_cause_and_later_is_replaced(model, sent, cause):
     assert model.launch(wait=False).ok
@@ -126,6 +130,7 @@ def test_a_killed_workers_replica_dies_with_it_and_moves(cluster, model):
     assert third["worker"] == worker.address
 
 
+@pytest.mark.slow
 def test_a_frozen_workers_replica_moves_and_the_thaw_leaves_no_duplicate(cluster, model):
     def freeze_until_it_moves(replica):
         with frozen(cluster.worker_of(replica)):
@@ -157,6 +162,7 @@ def test_a_killed_supervisor_returns_and_adopts_its_replica(cluster, model):
     assert set(cluster.processes()) == set(family_of(replica))
 
 
+@pytest.mark.slow
 def test_a_frozen_supervisor_blames_nobody_when_it_thaws(cluster, model):
     assert model.launch(wait=False).ok
     pid = model.loading()["pid"]
@@ -194,6 +200,7 @@ def single(tmp_path):
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_a_killed_server_leaves_nothing_and_brings_its_models_back(single):
     model = Model(single)
     assert model.launch(wait=False).ok
@@ -209,6 +216,7 @@ def test_a_killed_server_leaves_nothing_and_brings_its_models_back(single):
     assert set(single.children()) == set(family_of(replica))
 
 
+@pytest.mark.slow
 def test_a_frozen_server_keeps_its_replica_when_it_thaws(single):
     model = Model(single)
     with ThreadPoolExecutor() as threads:

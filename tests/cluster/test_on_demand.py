@@ -105,6 +105,7 @@ def test_an_eviction_lets_a_running_stream_finish_first(client, folder):
         client.launch_model(str(folder), model_uid="third", **large)
 
 
+@pytest.mark.slow
 def test_a_model_scales_up_and_down_while_it_serves(client, folder):
     client.launch_model(str(folder), model_uid="m", **SMALL)
     expected = answer(client, "m")

@@ -63,6 +63,7 @@ class Host:
 
 @pytest.mark.skipif(not shutil.which("ip"), reason="needs iproute2")
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+@pytest.mark.slow
 def test_a_partition_moves_a_replica_and_healing_leaves_no_duplicate(tmp_path):
     env = environment(tmp_path)
 

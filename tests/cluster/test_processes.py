@@ -91,6 +91,7 @@ def test_a_port_in_use_is_explained(server):
         serve("127.0.0.1", server.port)
 
 
+@pytest.mark.slow
 def test_a_killed_model_fails_its_streams_and_comes_back(tmp_path):
     with Server(tmp_path) as server, server.openai() as client:
         server.launch(SMOL, model_uid="m", context_length=2048)

@@ -4,12 +4,14 @@ import json
 import re
 
 import psutil
+import pytest
 
 from tests.api.tiny import write_model
 from tests.cluster.sites import Model, environment, wait_until_gone
 from tests.servers import Server, Worker
 
 
+@pytest.mark.slow
 def test_the_parts_meet_the_head_serves_and_a_lost_part_restarts_both(tmp_path):
     def answer():
         body = {"model": "m", "prompt": "a b", "max_tokens": 4, "temperature": 0}

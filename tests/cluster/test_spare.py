@@ -20,6 +20,7 @@ def wait_for_spare(server, other_than=()):
     return wait_until(find, "the only process is a spare that has imported torch")
 
 
+@pytest.mark.slow
 def test_an_idle_model_wakes_in_the_spare_and_a_dead_spare_is_replaced(tmp_path):
     with Server(tmp_path) as server:
         model = Model(server)

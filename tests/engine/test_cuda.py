@@ -13,6 +13,7 @@ from xinf.model.memory import Grant
 
 ROOT = Path(__file__).parents[2]
 GIB = 2**30
+COSTLY = "a_step_ahead or two_devices or in_16_bits or gemma2"
 
 
 def run_with_triton(*arguments, **variables):
@@ -24,9 +25,14 @@ def run_with_triton(*arguments, **variables):
     return run.stdout
 
 
-def test_the_gpu_tests_pass_in_tritons_interpreter():
+@pytest.mark.parametrize(
+    "chosen",
+    [f"not ({COSTLY})", pytest.param(COSTLY, marks=pytest.mark.slow)],
+    ids=["most", "costly"],
+)
+def test_the_gpu_tests_pass_in_tritons_interpreter(chosen):
     printed = run_with_triton(
-        "pytest", "-q", "--confcutdir=tests/gpu", "tests/gpu", TRITON_INTERPRET="1"
+        "pytest", "-q", "--confcutdir=tests/gpu", "tests/gpu", "-k", chosen, TRITON_INTERPRET="1"
     )
     assert " passed" in printed
 

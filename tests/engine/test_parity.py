@@ -80,7 +80,11 @@ STORY = (
 
 
 @pytest.mark.parametrize(
-    ("model", "runner"), [(SMOL, "packed runner, fused step"), (GPT2, "packed runner")]
+    ("model", "runner"),
+    [
+        (SMOL, "packed runner, fused step"),
+        pytest.param(GPT2, "packed runner", marks=pytest.mark.slow),
+    ],
 )
 def test_real_models(model, runner):
     patterns = ["*.json", "*.txt", "model.safetensors"]

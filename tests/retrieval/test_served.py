@@ -248,6 +248,7 @@ def test_a_wrong_type_is_refused_with_the_right_one(encoders):
     assert "Give embedding, not rerank" in reply.json()["detail"]
 
 
+@pytest.mark.slow
 def test_an_embedder_sleeps_and_a_request_outlives_the_replica_that_woke_for_it(
     server, house_family, stock
 ):

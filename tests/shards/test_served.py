@@ -78,6 +78,7 @@ def assert_answers_under_load(server, expected):
     assert stats()["cached_prompt_tokens"] > 0
 
 
+@pytest.mark.slow
 def test_three_stages_fetch_only_their_share_and_answer_as_the_whole_does(cluster, hub, expected):
     server, workers = cluster
     flags = "--shards", "3", "--context-length", "1024", "--endpoint", server.url
