@@ -171,7 +171,7 @@ class ReplicaLink:
                 raise error
         except BaseException:
             if generation.link is self:
-                self.drop(generation)  # after a cancel or a timeout it may have been admitted
+                self.drop(generation)  # after a cancel it may have been admitted
             raise
         finally:
             self._admissions.pop(request.id, None)
